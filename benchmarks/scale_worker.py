@@ -8,8 +8,8 @@ import numpy as np
 
 import splitstep as ss
 from benchmarks.ctr import jax_model, workload
-from splitstep._job import session
-from splitstep._job.settings import server_name
+from splitstep._cluster import session
+from splitstep._cluster.settings import server_name
 
 
 def counters(job):

@@ -7,36 +7,36 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from splitstep._job import job as job
+    from splitstep._cluster import job as job
+    from splitstep._jax.spmd import data_parallel as data_parallel
+    from splitstep._jax.spmd import pmap as pmap
+    from splitstep._jax.spmd import replicas as replicas
+    from splitstep._jax.transpiler.plan import Plan as Plan
+    from splitstep._jax.transpiler.transpile import transpile as transpile
     from splitstep._launch.local import local as local
-    from splitstep._spmd import data_parallel as data_parallel
-    from splitstep._spmd import pmap as pmap
-    from splitstep._spmd import replicas as replicas
+    from splitstep._spec.strategies import AllReduce as AllReduce
+    from splitstep._spec.strategies import Geo as Geo
+    from splitstep._spec.strategies import Hybrid as Hybrid
+    from splitstep._spec.strategies import Servers as Servers
     from splitstep._train import Checkpoint as Checkpoint
     from splitstep._train import Trainer as Trainer
     from splitstep._train import load as load
-    from splitstep._transpiler import AllReduce as AllReduce
-    from splitstep._transpiler import Geo as Geo
-    from splitstep._transpiler import Hybrid as Hybrid
-    from splitstep._transpiler import Plan as Plan
-    from splitstep._transpiler import Servers as Servers
-    from splitstep._transpiler import transpile as transpile
 
 _HOMES = {
-    "AllReduce": "_transpiler",
+    "AllReduce": "_spec.strategies",
     "Checkpoint": "_train",
-    "Geo": "_transpiler",
-    "Hybrid": "_transpiler",
-    "Plan": "_transpiler",
-    "Servers": "_transpiler",
+    "Geo": "_spec.strategies",
+    "Hybrid": "_spec.strategies",
+    "Plan": "_jax.transpiler.plan",
+    "Servers": "_spec.strategies",
     "Trainer": "_train",
-    "data_parallel": "_spmd",
-    "job": "_job",
+    "data_parallel": "_jax.spmd",
+    "job": "_cluster",
     "load": "_train",
     "local": "_launch.local",
-    "pmap": "_spmd",
-    "replicas": "_spmd",
-    "transpile": "_transpiler",
+    "pmap": "_jax.spmd",
+    "replicas": "_jax.spmd",
+    "transpile": "_jax.transpiler.transpile",
 }
 __all__ = list(_HOMES)
 

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitstep._job import JobError, Session
-from splitstep._job.monitor import Monitor
-from splitstep._job.roll_call import Act, RollCall
-from splitstep._job.settings import Settings
+from splitstep._cluster import JobError, Session
+from splitstep._cluster.monitor import Monitor
+from splitstep._cluster.roll_call import Act, RollCall
+from splitstep._cluster.settings import Settings
 from splitstep._server.rounds import Partials, Reductions, Round
 
 seeded = settings(max_examples=100, deadline=None, derandomize=True, database=None)

@@ -13,7 +13,7 @@ import optax
 import pytest
 
 import splitstep as ss
-from splitstep._job import session
+from splitstep._cluster import session
 from tests.jobs import start_command, wait_until
 
 

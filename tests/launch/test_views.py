@@ -23,7 +23,7 @@ from tests.launch.faults import SCRIPT
 
 REPORTING = r"""
     import numpy as np
-    from splitstep._job.report import progress, watched
+    from splitstep._cluster.report import progress, watched
 
     seconds = {"compute": 6.0, "waiting": 3.0, "transfer": 1.0, "compiling": 0.0}
     progress({"busy": 0.25, "memory_bytes": 2.5e9})

@@ -8,8 +8,8 @@ import pytest
 from jax.test_util import check_grads
 
 import splitstep as ss
-from splitstep._spmd.devices import divide, local_mesh
-from splitstep._spmd.partitioning import partitionable
+from splitstep._jax.spmd.devices import divide, local_mesh
+from splitstep._jax.spmd.partitioning import partitionable
 from splitstep.testing import assert_close, default_dtype
 from tests.spmd.samples import Pair, Record, Unregistered, normal, result_types
 

@@ -25,7 +25,7 @@ def test_the_loss_runs_on_the_gpu_and_tables_and_servers_stay_off_it(trainers):
 def test_programs_run_on_gpus(trainers):
     script = """
         import jax, numpy as np, splitstep as ss
-        from splitstep._spmd import all_reduce
+        from splitstep._jax.spmd import all_reduce
 
         results = [
             ss.pmap(lambda x: jax.lax.psum(x, "i"), "i")(np.ones(1, np.float32)),

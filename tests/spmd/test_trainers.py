@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from splitstep._job.settings import Settings
+from splitstep._cluster.settings import Settings
 from tests.jobs import run_job, start_command
 from tests.rpc.cluster import free_port
 
@@ -125,9 +125,9 @@ def test_a_trainer_that_stops_entering_pmap_is_named():
 SURVIVOR = """
 import os, pathlib, signal, sys
 import numpy as np
-from splitstep._job import JobError, running, session
-from splitstep._job.settings import Settings
-from splitstep._spmd import all_reduce, connect
+from splitstep._cluster import JobError, running, session
+from splitstep._cluster.settings import Settings
+from splitstep._jax.spmd import all_reduce, connect
 from tests.jobs import wait_until
 
 settings, fate, entered = Settings.from_environ(), signal.Signals[sys.argv[1]], pathlib.Path(sys.argv[2])

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 import splitstep as ss
-from splitstep._job import session
+from splitstep._cluster import session
 
 ROWS, WIDTH = 1 << 21, 64  # 512 MB: well above the scratch space that XLA takes while it compiles.
 

@@ -10,7 +10,7 @@ import psutil
 from jax import lax
 
 import splitstep as ss
-from splitstep._spmd import all_gather_rows, all_reduce
+from splitstep._jax.spmd import all_gather_rows, all_reduce
 from splitstep.testing import assert_close, default_dtype
 from tests.spmd.samples import normal
 

@@ -58,13 +58,13 @@ def test_an_error_in_a_servers_update_reaches_every_trainer(tmp_path):
     script = """
     import sys
     from pathlib import Path
-    from splitstep._job import JobError, session
+    from splitstep._cluster import JobError, session
     from tests.jobs import wait_until
     def sabotage():
-        from splitstep._server.updater import Updater
+        from splitstep._jax.rule import OptaxRule
         def apply(*args):
             raise FloatingPointError("in the update")
-        Updater.apply = apply
+        OptaxRule.apply = apply
     t = trainer()
     session().agent.rpc_sync("server-0", (lambda: lambda f=sabotage.__code__: exec(f, {}))())
     try:
@@ -143,6 +143,6 @@ def test_verify_starts_from_the_right_values_when_the_first_trainer_has_no_batch
 
 
 def test_verify_fails_a_job_that_differs_also_if_it_ends_early():
-    wrong = "import splitstep._server.store as store; store.put_rows = lambda *args: None\n"
+    wrong = "import splitstep._jax.rule as store; store.put_rows = lambda *args: None\n"
     result = run(wrong + VERIFIED, "--verify", 100, check=False)
     assert result.code == 1 and "differs from the plain loop in params['bias']" in result.messages[-1]

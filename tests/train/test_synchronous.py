@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import splitstep as ss
-from splitstep._job import session
+from splitstep._cluster import session
 from splitstep._train import replicas
 from splitstep.testing import assert_close
 from tests.train.plain import ROWS, Plain, batch_of, errors, init, joined, loss_fn, predict, staircase

@@ -15,8 +15,8 @@ import optax
 import pytest
 
 import splitstep as ss
-from splitstep._job import session
-from splitstep._server.updater import Updater
+from splitstep._cluster import session
+from splitstep._jax.rule import OptaxRule
 from splitstep.testing import assert_close, default_dtype
 from tests.jobs import HALF_WRITTEN
 from tests.train.plain import ROWS, Plain, batch_of, init, loss_fn, predict, staircase
@@ -240,8 +240,8 @@ def test_fit_can_go_on_after_a_bad_batch_and_loses_no_other():
 def test_ctrl_c_in_an_update_lets_it_finish(monkeypatch, request):
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts ignoring it.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    apply = Updater.apply
-    monkeypatch.setattr(Updater, "apply", lambda *args: signal.raise_signal(signal.SIGINT) or apply(*args))
+    apply = OptaxRule.apply
+    monkeypatch.setattr(OptaxRule, "apply", lambda *args: signal.raise_signal(signal.SIGINT) or apply(*args))
     with pytest.raises(KeyboardInterrupt), small() as trainer:
         trainer.step(np.array([0]))
     assert trainer.step_count == 1
@@ -251,7 +251,7 @@ def test_ctrl_c_in_an_update_lets_it_finish(monkeypatch, request):
 def test_after_an_update_breaks_off_nothing_is_read_or_saved(monkeypatch, tmp_path):
     trainer = small()
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Updater, "apply", lambda *args: 1 / 0)
+        patch.setattr(OptaxRule, "apply", lambda *args: 1 / 0)
         trainer.step(np.array([0]))
     for use in (trainer.params, lambda: trainer.save(tmp_path / "model")):
         with pytest.raises(RuntimeError, match="failed in the middle of an update, with ZeroDivisionError"):
@@ -315,7 +315,7 @@ def test_a_pause_between_steps_is_no_timeout():
 
 def test_a_late_server_is_named_and_not_the_one_that_waits_for_it():
     def stall():
-        Updater.apply = lambda *args: time.sleep(600)
+        OptaxRule.apply = lambda *args: time.sleep(600)
 
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.sgd(0.1))
     with pytest.raises(TimeoutError, match="after 3 s waiting for server-1"), ss.local(servers=2):

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 import optax
 
-from splitstep._transpiler.leaves import take_apart
-from splitstep._transpiler.optimizer import split_optimizer
+from splitstep._jax.transpiler.leaves import take_apart
+from splitstep._jax.transpiler.optimizer.split import split_optimizer
 
 # Tests are bound by compiling, and run each program only a few times.
 jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from splitstep._transpiler.leaves import take_apart
-from splitstep._transpiler.tables import trace_lookups
+from splitstep._jax.transpiler.leaves import take_apart
+from splitstep._jax.transpiler.loss.tables import trace_lookups
 from splitstep.testing import assert_close
 
 # These programs run once, so compiling is all that they cost.

@@ -8,7 +8,8 @@ import pytest
 from jax.experimental import io_callback
 from optax import contrib
 
-from splitstep._transpiler.optimizer import Home
+from splitstep._jax.transpiler.leaves import struct_of
+from splitstep._jax.transpiler.optimizer.split import Home
 from tests.transpiler.optimizer_shards import (
     Cluster,
     analyse,
@@ -329,7 +330,7 @@ def test_no_program_holds_an_array_as_large_as_the_table():
     rows = jax.ShapeDtypeStruct((100, 32), np.float32)
     program = split.program([{0}], 0)
     state = [
-        rows if home.by_rows else leaf.struct
+        rows if home.by_rows else struct_of(leaf)
         for home, leaf in zip(split.homes, split.state.leaves, strict=True)
     ]
     assert "40000000" not in str(

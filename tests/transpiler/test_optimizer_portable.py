@@ -10,10 +10,10 @@ import numpy as np
 import optax
 from optax import contrib
 
-from splitstep._transpiler.layout import lay_out
-from splitstep._transpiler.model import trace_model
-from splitstep._transpiler.server_programs import emit_update, portable_update
-from splitstep._transpiler.startup_programs import emit_startup, trace_startup
+from splitstep._jax.transpiler.init.programs import emit_startup, trace_startup
+from splitstep._jax.transpiler.model import trace_model
+from splitstep._jax.transpiler.optimizer.programs import emit_update, portable_update
+from splitstep._spec.layout import lay_out
 from tests.transpiler.optimizer_shards import assert_same, padded, plain_stepper
 
 RUN = """
@@ -44,9 +44,9 @@ def test_programs_that_call_lapack():
     grads["table"][3:] = 0
 
     model = trace_model(lambda params, batch: 0.0, optimizer, init, lazy=False)
-    layout = lay_out(model, 1)
-    (start,) = emit_startup(model, trace_startup(model), layout.blocks[0])
-    update = portable_update(emit_update(model, layout, 0), model, layout.blocks[0], [])
+    layout = lay_out(model.spec, 1)
+    (start,) = emit_startup(model, trace_startup(model), layout.partitions[0])
+    update = portable_update(emit_update(model, layout, 0), model, layout.partitions[0], [])
     (stage,) = update.stages
     assert all(b"lapack" in program.serialized for program in (start.portable().function, stage))
 

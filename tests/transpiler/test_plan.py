@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import splitstep as ss
+from splitstep._jax.transpiler.loss.tables import Table
+from splitstep._jax.transpiler.model import trace_model
+from splitstep._spec.layout import SMALLEST_PARTITION, lay_out
 from splitstep._train.selection import Selector
-from splitstep._transpiler.layout import SMALLEST_BLOCK, lay_out
-from splitstep._transpiler.model import trace_model
-from splitstep._transpiler.tables import Table
 from tests.train.plain import batch_of, init, loss_fn
 
 seeded = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -21,7 +21,7 @@ shapes = st.lists(st.tuples(st.integers(1, 30_000), st.integers(1, 40)), min_siz
 
 def layout_of(shapes, servers):
     return lay_out(
-        trace_model(loss_fn, optax.sgd(1), lambda key: list(map(jnp.zeros, shapes)), False), servers
+        trace_model(loss_fn, optax.sgd(1), lambda key: list(map(jnp.zeros, shapes)), False).spec, servers
     )
 
 
@@ -30,10 +30,10 @@ def layout_of(shapes, servers):
 def test_blocks_cover_each_row_once_and_none_is_too_small(shapes, servers):
     layout = layout_of(shapes, servers)
     for param, shape in enumerate(shapes):
-        blocks = [layout.blocks[shard][param] for shard in layout.places[param]]
-        rows = np.concatenate([np.arange(shape[0])[block.index] for block in blocks])
+        blocks = [layout.partitions[shard][param] for shard in layout.places[param]]
+        rows = np.concatenate([np.arange(shape[0])[block.selector] for block in blocks])
         assert np.array_equal(np.sort(rows), np.arange(shape[0]))
-        assert len(blocks) == 1 or min(np.prod(block.shape) for block in blocks) >= SMALLEST_BLOCK
+        assert len(blocks) == 1 or min(np.prod(block.shape) for block in blocks) >= SMALLEST_PARTITION
 
 
 @seeded
@@ -48,9 +48,9 @@ def test_every_id_finds_its_row_among_the_distinct_ones_selected(shapes, servers
         buffer = np.full(selection.counts[param], -5)
         for part in selection.parts:
             if part.param == param:
-                buffer[part.span] = np.arange(shapes[param][0])[layout.blocks[part.shard][param].index][
-                    part.numbers
-                ]
+                buffer[part.span] = np.arange(shapes[param][0])[
+                    layout.partitions[part.shard][param].selector
+                ][part.numbers]
         assert np.array_equal(np.sort(buffer), np.unique(some[some >= 0]))
         assert np.array_equal(buffer[places[some >= 0]], some[some >= 0])
 
@@ -59,7 +59,7 @@ def test_bytes_and_traffic_are_even_when_one_matrix_dwarfs_the_rest_and_ids_are_
     layout = layout_of([(1_000_000, 32), (300, 50), (50, 1), (9000, 4)], 4)
     ids = np.random.default_rng(0).zipf(1.1, 20_000) % 1_000_000
     rows = [len(part.numbers) for part in Selector([Table(0, len(ids), ())], layout).select(ids).parts]
-    for shares in (rows, [sum(block.nbytes for block in blocks.values()) for blocks in layout.blocks]):
+    for shares in (rows, [sum(block.nbytes for block in blocks.values()) for blocks in layout.partitions]):
         assert len(shares) == 4 and max(shares) < 1.2 * min(shares)
 
 

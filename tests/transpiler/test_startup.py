@@ -15,9 +15,9 @@ from jax import random
 from jax.extend.random import threefry2x32_p
 from jax.nn import initializers
 
-from splitstep._transpiler.leaves import take_apart
-from splitstep._transpiler.optimizer import split_optimizer
-from splitstep._transpiler.startup import split_startup
+from splitstep._jax.transpiler.init.split import split_startup
+from splitstep._jax.transpiler.leaves import take_apart
+from splitstep._jax.transpiler.optimizer.split import split_optimizer
 
 ROWS = 1203
 SHAPE = (ROWS, 6)

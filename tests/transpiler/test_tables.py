@@ -10,8 +10,8 @@ import pytest
 from jax import lax
 from jax.experimental import io_callback
 
-from splitstep._transpiler.leaves import Leaf
-from splitstep._transpiler.tables import trace_lookups
+from splitstep._jax.transpiler.loss.tables import trace_lookups
+from splitstep._spec.arrays import ArraySpec
 from tests.transpiler.tables_support import Split, normal
 
 IDS = np.array([[3, 9, 3], [0, -2, 7]], np.int32)
@@ -287,7 +287,7 @@ def test_neither_program_holds_the_whole_table():
     def read(params, inputs):
         return [scanned(lambda x: params[0].astype(float)[x], inputs[0]).sum()]
 
-    table = Leaf("", (1_000_003, 4), np.dtype("float32"))
+    table = ArraySpec("", (1_000_003, 4), np.dtype("float32"))
     lookups = trace_lookups(read, [table], [jax.ShapeDtypeStruct(IDS.shape, IDS.dtype)])
     gradient = jax.grad(lambda rows, ids: lookups.run([rows], lookups.ids([ids]), [ids])[0])
     assert "[1000003" not in str(jax.make_jaxpr(gradient)(np.zeros((6, 4), table.dtype), IDS))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from splitstep._job.settings import Settings
+from splitstep._cluster.settings import Settings
 
 Span = tuple[str, str, float, float, int]
 

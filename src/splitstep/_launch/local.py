@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from splitstep._job import JobError, running
+from splitstep._cluster import JobError, running
 from splitstep._launch import one_host
 from splitstep._launch.blame import Blame, Failure
 from splitstep._launch.events import Exited, Output, Ready

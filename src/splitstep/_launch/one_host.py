@@ -4,7 +4,7 @@ import contextlib
 import secrets
 from collections.abc import Iterator
 
-from splitstep._job.settings import Settings
+from splitstep._cluster.settings import Settings
 from splitstep._launch import hardware
 from splitstep._launch.events import Crew
 from splitstep._launch.options import Options

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from splitstep._job.settings import Settings
+from splitstep._cluster.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from splitstep._job.report import PACKET_BYTES
-from splitstep._job.settings import Settings
+from splitstep._cluster.report import PACKET_BYTES
+from splitstep._cluster.settings import Settings
 from splitstep._launch.events import (
     Event,
     Exited,

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import ray
 
-from splitstep._job.settings import Settings
+from splitstep._cluster.settings import Settings
 from splitstep._launch import hardware
 from splitstep._launch.events import Event
 from splitstep._launch.options import Options

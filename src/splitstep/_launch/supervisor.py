@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from splitstep._job.settings import trainer_name
+from splitstep._cluster.settings import trainer_name
 from splitstep._launch.blame import Blame, Failure
 from splitstep._launch.events import Crew, Event, Exited, Failed, Output
 

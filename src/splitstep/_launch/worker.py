@@ -16,8 +16,8 @@ import types
 from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 
-from splitstep._job import JobError, report, running
-from splitstep._job.settings import Settings
+from splitstep._cluster import JobError, report, running
+from splitstep._cluster.settings import Settings
 from splitstep.rpc import WorkerLostError
 
 _TEXT_PER_PACKET = 8000
@@ -50,7 +50,7 @@ def _train(settings: Settings, argv: list[str]) -> None:
         with running(settings), _reporting_failure():
             _run_script(argv)
         return
-    from splitstep._spmd import connect, disconnect
+    from splitstep._jax.spmd import connect, disconnect
 
     # A peer that is ahead would have an RPC thread import it, which can deadlock with the script's import.
     importlib.import_module("splitstep._train")

@@ -2,8 +2,8 @@
 
 import threading
 
-from splitstep._job import report, running, session
-from splitstep._job.settings import Settings
+from splitstep._cluster import report, running, session
+from splitstep._cluster.settings import Settings
 from splitstep._server.load import Load
 from splitstep._server.meter import SERVER_METER
 from splitstep._server.shard import Shard

@@ -1,11 +1,11 @@
 """Where shards meet between the stages of an update. One lives on server 0."""
 
-from splitstep._job import session
-from splitstep._job.errors import late
-from splitstep._job.monitor import Monitor
-from splitstep._job.settings import server_name
+from splitstep._cluster import session
+from splitstep._cluster.errors import late
+from splitstep._cluster.monitor import Monitor
+from splitstep._cluster.settings import server_name
 from splitstep._server.rounds import Partials, Reductions
-from splitstep._server.rows import Host
+from splitstep._spec.arrays import NDArray
 
 
 class Board:
@@ -19,7 +19,7 @@ class Board:
     def set_timeout(self, timeout: float | None) -> None:
         self._timeout = timeout
 
-    def exchange(self, partials: Partials) -> list[Host]:
+    def exchange(self, partials: Partials) -> list[NDArray]:
         def overdue() -> BaseException:
             absent = self._reductions.absent(partials)
             names = [server_name(shard) if shard < self._servers else "the trainers" for shard in absent]

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 
-from splitstep._job import report, session
+from splitstep._cluster import report, session
 
 CATEGORIES = ("compute", "waiting", "transfer", "compiling")
 _EPOCH = time.time() - time.perf_counter()  # Spans are timed by one clock, so that they nest.

@@ -1,15 +1,14 @@
 """Calling a method of an object on a server."""
 
-import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 
-from splitstep._job import JobError, session
-from splitstep._job.session import Session, rpc_timeout
+from splitstep._cluster import JobError, session
+from splitstep._cluster.session import Session, rpc_timeout
 from splitstep._server.meter import SERVER_METER
 
 
@@ -66,31 +65,8 @@ def wait_all(replies: Mapping[int, Reply]) -> dict[int, Any]:
     return results
 
 
-@dataclass(frozen=True)
-class FollowedBy:
-    """A method's result, and optional work for the server to do once it has sent that.
-
-    RPC takes it for a future that is done. Another thread would start too early, and delay the reply.
-    """
-
-    value: Any
-    work: Callable[[], None]
-
-    def result(self) -> Any:
-        return self.value
-
-    def add_done_callback(self, reply: Callable[["FollowedBy"], None]) -> None:
-        reply(self)
-        with contextlib.suppress(Exception), SERVER_METER.timing("compute", "prepare"):
-            self.work()  # The call that needs it does it again, and reports the error.
-
-
 def _invoke(reference: Any, x64: bool, method: str, args: tuple[Any, ...]) -> Any:
-    from splitstep.rpc._callee import Deferred  # A job of one process loads no RPC.
-
     start = time.perf_counter()
     with jax.enable_x64(x64), SERVER_METER.timing("compute", method):
         result, seconds = getattr(reference.local_value(), method)(*args), time.perf_counter() - start
-    if isinstance(result, FollowedBy):
-        return Deferred(FollowedBy((result.value, seconds), result.work))
     return result, seconds

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from splitstep._server.rows import Host
+from splitstep._spec.arrays import NDArray
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ class Partials:
     stage: int
     shard: int
     shards: int
-    values: list[Host]
+    values: list[NDArray]
     combine: tuple[str, ...]
 
 
@@ -48,7 +48,7 @@ class Reductions:
     """Combines partials in shard order. Every trainer may post for the shard that they all have."""
 
     def __init__(self) -> None:
-        self._posted: dict[tuple[int, int], dict[int, list[Host]]] = {}
+        self._posted: dict[tuple[int, int], dict[int, list[NDArray]]] = {}
 
     def post(self, partials: Partials) -> None:
         # A roll call lies between rounds, so no trainer is more than one behind.
@@ -60,7 +60,7 @@ class Reductions:
         posted = self._posted[partials.version, partials.stage]
         return [shard for shard in range(partials.shards) if shard not in posted]
 
-    def totals(self, partials: Partials) -> list[Host]:
+    def totals(self, partials: Partials) -> list[NDArray]:
         posted = self._posted[partials.version, partials.stage]
         return [
             np.asarray(functools.reduce(getattr(np, name), [posted[s][i] for s in range(partials.shards)]))

@@ -6,28 +6,29 @@ updates applied since the shard was made. One lock guards everything, so a reade
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from splitstep._job import session
-from splitstep._job.errors import late
-from splitstep._job.monitor import Monitor
-from splitstep._job.settings import trainer_name
+from splitstep._cluster import session
+from splitstep._cluster.errors import late
+from splitstep._cluster.monitor import Monitor
+from splitstep._cluster.settings import trainer_name
 from splitstep._server.changes import ChangeLog
-from splitstep._server.gradients import Gradient, Gradients, union, weighted_sum, widened
 from splitstep._server.load import Load
 from splitstep._server.meter import SERVER_METER
-from splitstep._server.remote import FollowedBy, Remote
+from splitstep._server.remote import Remote
 from splitstep._server.rounds import Partials, Round
-from splitstep._server.rows import Host, Rows, Scratch, take_rows
-from splitstep._server.store import Store
-from splitstep._server.updater import Updater
-from splitstep._transpiler.layout import Block
-from splitstep._transpiler.server_programs import Update
-from splitstep._transpiler.startup_programs import Start
+from splitstep._spec.arrays import Gradient, Gradients, NDArray, Rows, Scratch, widened
+from splitstep._spec.layout import Partition
+from splitstep._spec.model import ModelSpec
+from splitstep._tables.gradients import weighted_sum
+from splitstep._tables.rows import take_rows
+from splitstep._tables.rule import Initializer, UpdateRule
+from splitstep._tables.store import Store
 
 if TYPE_CHECKING:  # TensorStore loads only when a job saves.
     from splitstep._checkpoint import Draft, Entry, Receipt, Saved
@@ -38,8 +39,8 @@ class Recipe:
     """Which update to run. A trainer sends each program once, and its key from then on."""
 
     key: str
-    update: Update | None
-    args: Sequence[Host]
+    update: UpdateRule | None
+    args: Sequence[NDArray]
     shards: int
 
 
@@ -47,27 +48,29 @@ class Recipe:
 class Stale:
     """What only an asynchronous push carries."""
 
-    totals: Sequence[Host]  # The reductions over all shards, which the trainer computed.
-    state: list[Host] | None = None
+    totals: Sequence[NDArray]  # The reductions over all shards, which the trainer computed.
+    state: list[NDArray] | None = None
     compensation: float = 0.0
-    pulled: Mapping[int, Host] = field(default_factory=dict)  # What each gradient was taken at.
+    pulled: Mapping[int, NDArray] = field(default_factory=dict)  # What each gradient was taken at.
 
 
 class Shard:
     def __init__(
-        self, index: int, blocks: Mapping[int, Block], board: Remote | None, timeout: float | None
+        self,
+        index: int,
+        model: ModelSpec,
+        blocks: Mapping[int, Partition],
+        board: Remote | None,
+        timeout: float | None,
     ) -> None:
-        self.store = Store(blocks)
+        self.store = Store(model, blocks)
         self.version = 0
         self._index = index
         self._board = board and dataclasses.replace(board, timeout=timeout)
         self._timeout = timeout
-        self._state: list[Host] = []  # The model's carried state, where trainers are not in step.
-        self._updates: dict[str, tuple[Update, Updater]] = {}
-        self._latest: Updater | None = None
+        self._state: list[NDArray] = []  # The model's carried state, where trainers are not in step.
+        self._rules: dict[str, UpdateRule] = {}
         self._round: Round[tuple[float, Gradients, Recipe | None]] = Round()
-        self._round_size = 0  # Of the last one.
-        self._pulls: list[Mapping[int, Host]] = []  # For the next.
         self._changes = ChangeLog(self.store)
         self._sums = Scratch()
         self._load = Load()
@@ -81,38 +84,19 @@ class Shard:
         self._timeout = timeout
         self._board = self._board and dataclasses.replace(self._board, timeout=timeout)
 
-    def pull(
-        self, version: int, wanted: Mapping[int, Host | slice | None], to_push: bool = False
-    ) -> dict[int, Host] | FollowedBy:
-        """Once `version` updates are in: of each array the numbered rows, a slice of them, or all.
-
-        When as many have pulled `to_push` as made up the last round, the server prepares for their rows.
-        """
+    def pull(self, version: int, wanted: Mapping[int, NDArray | slice | None]) -> dict[int, NDArray]:
+        """Once `version` updates are in: of each array the numbered rows, a slice of them, or all."""
         with self._at(version):
             found, numbered = {}, {}
             for number, rows in wanted.items():
                 if isinstance(rows, np.ndarray):
-                    leaf = self.store.blocks[number].leaf
+                    leaf = self.store.partitions[number].array
                     found[number] = np.empty((len(rows), *leaf.shape[1:]), leaf.dtype)
-                    numbered[number] = rows
+                    numbered[number] = rows, found[number]
                 else:
-                    found[number] = self.store.snapshot(number, rows)
-            self.store.take({number: (rows, found[number]) for number, rows in numbered.items()})
-            if to_push and len(pulls := self._pulls) < self._round_size:
-                pulls.append(numbered)
-                if len(pulls) == self._round_size:
-                    return FollowedBy(found, lambda: self.prepare(union(pulls, self.store.blocks)))
+                    found[number] = self.store.read(number, rows)
+            self.store.gather(numbered)
             return found
-
-    def prepare(self, expected: Mapping[int, Host], at_hand: bool = False) -> None:
-        """While a gradient is computed: finishes the last update, and fetches for the next.
-
-        `expected` are the rows that it will probably touch. A wrong guess costs only time.
-        """
-        with self._monitor:
-            self.store.settle(self.store.blocks, shared=False)
-            if self._latest is not None:
-                self._latest.prepare(expected, at_hand)
 
     def push(
         self,
@@ -128,27 +112,31 @@ class Shard:
             if pushes := self._round.add(trainer, members, (scale, gradients, recipe)):
                 assert pushes[0][2] is not None
                 self.apply([push[:2] for push in pushes], pushes[0][2])
-                self._round_size, self._pulls = len(pushes), []
             self._wait_for(version + 1)
 
     def apply(
-        self, terms: Sequence[tuple[float, Gradients]], recipe: Recipe, totals: Sequence[Host] | None = None
+        self,
+        terms: Sequence[tuple[float, Gradients]],
+        recipe: Recipe,
+        totals: Sequence[NDArray] | None = None,
     ) -> None:
         """One update from a weighted sum of gradients."""
         with self._monitor, self._failing():
-            if recipe.update is not None and recipe.key not in self._updates:
-                self._updates[recipe.key] = recipe.update, Updater(recipe.update, self.store)
-            update, self._latest = self._updates[recipe.key]
+            if recipe.update is not None:
+                self._rules.setdefault(recipe.key, recipe.update)
+            stages, known = itertools.count(), iter(totals or ())
 
-            def exchange(stage: int, values: list[Host]) -> Any:
+            def reduce(values: Sequence[NDArray], combine: Sequence[str]) -> Any:
+                if totals is not None:
+                    return [next(known) for _ in values]
                 assert self._board is not None
                 mine = Partials(
-                    self.version, stage, self._index, recipe.shards, values, update.combine[stage]
+                    self.version, next(stages), self._index, recipe.shards, list(values), tuple(combine)
                 )
                 return self._board.call("exchange", mine)
 
-            gradients = weighted_sum(terms, self.store.blocks, self._sums)
-            self._latest.apply(gradients, recipe.args, exchange if totals is None else totals)
+            gradients = weighted_sum(terms, self.store.partitions, self._sums)
+            self._rules[recipe.key].apply(self.store, gradients, recipe.args, reduce)
             self.version += 1
             self._monitor.notify_all()
 
@@ -170,7 +158,7 @@ class Shard:
             return self.version, self._changes.since(since)
 
     def carried(
-        self, add: Sequence[Host | None] = (), replace: Sequence[Host | None] = ()
+        self, add: Sequence[NDArray | None] = (), replace: Sequence[NDArray | None] = ()
     ) -> tuple[int, Any]:
         """The version and the carried state, after adding to its leaves or replacing them."""
         with self._at(0):
@@ -186,12 +174,11 @@ class Shard:
             self._state = list(state.values())
             return self.version, self._state
 
-    def start(self, programs: Sequence[Start], key_data: Host) -> None:
+    def start(self, initializer: Initializer) -> None:
         with self._at(0):
-            for program in programs:
-                self.store.start(program, key_data)
+            initializer.fill(self.store)
 
-    def write(self, pieces: Mapping[int, tuple[slice | None, Host]]) -> None:
+    def write(self, pieces: Mapping[int, tuple[slice | None, NDArray]]) -> None:
         with self._at(0):
             for number, (rows, values) in pieces.items():
                 self.store.writable(number)[... if rows is None else rows] = values
@@ -206,13 +193,16 @@ class Shard:
 
         store = self.store
         with self._at(version):
-            return write_all(draft, [(e, store.blocks[n].stripe, store.view(n)) for n, e in entries.items()])
+            return write_all(
+                draft,
+                [(e, store.partitions[n].index, np.asarray(store.array(n))) for n, e in entries.items()],
+            )
 
     def restore(self, version: int, saved: "Saved", entries: Mapping[int, "Entry"]) -> None:
         with self._at(version):
             saved.read_all(
-                (entries[n].part, entries[n].path, block.stripe, block.stripes, self.store.writable(n))
-                for n, block in self.store.blocks.items()
+                (entries[n].part, entries[n].path, block.index, block.count, self.store.writable(n))
+                for n, block in self.store.partitions.items()
             )
 
     def verify(self, saved: "Saved", share: int, shares: int) -> None:
@@ -227,17 +217,17 @@ class Shard:
         return self._load.read()
 
     def _compensate(self, param: int, gradient: Gradient, stale: Stale) -> Gradient:
-        def compensated(values: Host, now: Host) -> Host:
+        def compensated(values: NDArray, now: NDArray) -> NDArray:
             wide, drift = widened(values), widened(now) - widened(stale.pulled[param])
             return np.asarray(wide + stale.compensation * wide * wide * drift, values.dtype)
 
-        now = self.store.view(param)
+        now = np.asarray(self.store.array(param))
         if not isinstance(gradient, Rows):
             return compensated(gradient, now)
-        if not len(gradient.numbers):
+        if not len(gradient.ids):
             return gradient
-        values = compensated(gradient.values, take_rows(now, gradient.numbers))
-        return Rows(gradient.numbers, values, gradient.bound)
+        values = compensated(gradient.values, take_rows(now, gradient.ids))
+        return Rows(gradient.ids, values, gradient.bound)
 
     @contextlib.contextmanager
     def _at(self, version: int) -> Iterator[None]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from splitstep._job.settings import trainer_name
-from splitstep._server.rows import Host
+from splitstep._cluster.settings import trainer_name
+from splitstep._spec.arrays import NDArray
 from splitstep._train.checkpoint import Checkpoint
 from splitstep._train.engine import Setup
 from splitstep._train.keeper import locate
@@ -14,7 +14,7 @@ from splitstep._train.seat import Seat
 @dataclass(frozen=True)
 class _Claim:
     facts: dict[str, str]
-    state: Sequence[Host]
+    state: Sequence[NDArray]
 
 
 def agree(seat: Seat, setup: Setup, checkpoint: Checkpoint | None) -> None:
@@ -39,7 +39,7 @@ def agree(seat: Seat, setup: Setup, checkpoint: Checkpoint | None) -> None:
     setup.carried.set(verdict)
 
 
-def _compare(claims: list[_Claim | None]) -> Sequence[Host] | str:
+def _compare(claims: list[_Claim | None]) -> Sequence[NDArray] | str:
     """Trainer 0's state, or the first difference."""
     present = [claim for claim in claims if claim is not None]
     if len(present) < len(claims):

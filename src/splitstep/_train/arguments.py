@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from splitstep._job.job import leading_size
+from splitstep._cluster.job import leading_size
+from splitstep._jax.transpiler.calls import flatten_call, flatten_optimizer_args
+from splitstep._jax.transpiler.leaves import PyTree
+from splitstep._spec.strategies import check_combine
 from splitstep._train.checkpoint import Checkpoint
 from splitstep._train.engine import Task
-from splitstep._transpiler.calls import flatten_call, flatten_optimizer_args
-from splitstep._transpiler.leaves import PyTree
-from splitstep._transpiler.strategies import check_combine
 
 Weight = Callable[[PyTree], Any]
 

@@ -6,31 +6,32 @@ from typing import Any
 import jax
 import numpy as np
 
-from splitstep._job.roll_call import Act
-from splitstep._server.gradients import whole
-from splitstep._server.rows import Host, aligned_zeros
+from splitstep._cluster.roll_call import Act
+from splitstep._jax.transpiler.leaves import PyTree
+from splitstep._jax.transpiler.model import Model
+from splitstep._jax.transpiler.naming import named
+from splitstep._jax.transpiler.placement import require_independent_servers
 from splitstep._server.shard import Stale
+from splitstep._spec.arrays import Array, NDArray, aligned_zeros
+from splitstep._spec.layout import Layout, Partition
+from splitstep._spec.strategies import Servers
+from splitstep._tables.gradients import whole
 from splitstep._train.engine import Engine, Setup, Task, no_loss
 from splitstep._train.evaluator import Result
 from splitstep._train.seat import Seat
 from splitstep._train.shards import Shards
-from splitstep._transpiler.layout import Block, Layout
-from splitstep._transpiler.leaves import Array, PyTree
-from splitstep._transpiler.model import Model
-from splitstep._transpiler.naming import named
-from splitstep._transpiler.placement import require_independent_servers
-from splitstep._transpiler.strategies import Servers
 
 
 class Asynchronous(Engine):
     def __init__(self, seat: Seat, setup: Setup, layout: Layout) -> None:
+        require_independent_servers(setup.model, layout, setup.strategy)
         super().__init__(seat, setup, Shards(seat, layout))
         assert isinstance(setup.strategy, Servers)
         self._strategy = setup.strategy
         self._offset = 0  # From server 0's version to the step count.
         self._totals: dict[tuple[Model, frozenset[int]], Callable[..., Any] | None] = {}
 
-    def step(self, task: Task) -> tuple[Host, PyTree]:
+    def step(self, task: Task) -> tuple[NDArray, PyTree]:
         if self.carried.arrays:
             self.refresh()  # Before the trace, since another trainer's step may have changed its dtypes.
         result = self.compute(task, self.trace(task))
@@ -70,7 +71,7 @@ class Asynchronous(Engine):
         version = self.seat.one("start-up", lambda: self.shards.replace_carried(self.carried.arrays))
         self._offset = step_count - version
 
-    def _push_totals(self, task: Task, result: Result) -> list[Host]:
+    def _push_totals(self, task: Task, result: Result) -> list[NDArray]:
         """The optimizer's reductions over all servers, such as this push's global norm."""
         model, layout, counts = self.recipes.model(task.keywords), self.shards.layout, result.selection.counts
         lazy = frozenset(param for param in counts if param in model.trained and model.updated_by_rows(param))
@@ -97,4 +98,4 @@ class Asynchronous(Engine):
                 return result.buffers[param], counts[param]
             return np.zeros((1, *leaf.shape[1:]), leaf.dtype), 0
         rows = result.gradients[layout.places[param][0]].get(param)
-        return whole(rows, Block(leaf)) if rows else aligned_zeros(leaf.shape, leaf.dtype), leaf.rows
+        return whole(rows, Partition(leaf)) if rows else aligned_zeros(leaf.shape, leaf.dtype), leaf.rows

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from splitstep._server.rows import Host
+from splitstep._spec.arrays import NDArray
 from splitstep._train.carried import averaged
 
 # For each param held in the trainers that has a gradient: its rows' count and bound, or None if whole.
@@ -20,8 +20,8 @@ class Ballot:
 
     weight: float
     sums: bool
-    loss: Host
-    state: Sequence[Host]
+    loss: NDArray
+    state: Sequence[NDArray]
     optimizer_args: Mapping[str, Any]
     forms: Forms
     witness: Any = None  # The batch and the arguments, for `--verify`.
@@ -30,8 +30,8 @@ class Ballot:
 @dataclass(frozen=True)
 class Tally:
     scales: Mapping[int, float]  # Of each member's gradient, in trainer order.
-    loss: Host
-    state: Sequence[Host]
+    loss: NDArray
+    state: Sequence[NDArray]
     optimizer_args: Mapping[str, Any]
     forms: Mapping[int, Forms]
     witnesses: Sequence[tuple[float, Any]]  # With their weights.

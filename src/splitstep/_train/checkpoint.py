@@ -6,8 +6,8 @@ from typing import final
 
 import jax
 
-from splitstep._transpiler.leaves import PyTree, take_apart
-from splitstep._transpiler.strategies import require_count
+from splitstep._jax.transpiler.leaves import PyTree, take_apart
+from splitstep._spec.strategies import require_count
 
 
 @final

@@ -8,16 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from splitstep._server.rows import Host
-from splitstep._spmd.devices import along, divide, local_mesh
-from splitstep._spmd.ordering import ordered
-from splitstep._spmd.partitioning import partitionable
+from splitstep._jax.spmd.devices import along, divide, local_mesh
+from splitstep._jax.spmd.ordering import ordered
+from splitstep._jax.spmd.partitioning import partitionable
+from splitstep._jax.transpiler.calls import Call
+from splitstep._jax.transpiler.loss.programs import TrainerProgram
+from splitstep._jax.transpiler.naming import named
+from splitstep._spec.arrays import Array, NDArray
+from splitstep._spec.layout import Layout
 from splitstep._train.selection import Selection, Selector
-from splitstep._transpiler.calls import Call
-from splitstep._transpiler.layout import Layout
-from splitstep._transpiler.leaves import Array
-from splitstep._transpiler.naming import named
-from splitstep._transpiler.trainer_programs import TrainerProgram
 
 _NO_IDS = np.empty(0, np.int32)
 # From the params, the ids' positions and the inputs, to the outputs and the gradients.
@@ -47,7 +46,7 @@ class Compiled:
         return self._selector
 
     def select(
-        self, layout: Layout, call: Call, state: Sequence[Host], fixed: Mapping[int, Host]
+        self, layout: Layout, call: Call, state: Sequence[NDArray], fixed: Mapping[int, NDArray]
     ) -> Selection:
         selector = self.selector(layout)
         if not self.program.lookups.tables:
@@ -57,7 +56,7 @@ class Compiled:
         return selector.select(np.asarray(self._ids([inputs[source] for source in self._sources], fixed)))
 
     def run(
-        self, params: list[Array], positions: Host, inputs: list[Array]
+        self, params: list[Array], positions: NDArray, inputs: list[Array]
     ) -> tuple[list[Array], list[Array]]:
         """The outputs and the gradients, on the first device. They may still be on their way."""
         if self._run is None:

@@ -8,30 +8,30 @@ from collections.abc import Mapping, Sequence
 
 import jax
 
-from splitstep._job import session
-from splitstep._job.errors import late
-from splitstep._job.monitor import Monitor
-from splitstep._job.session import rpc_timeout
-from splitstep._job.settings import trainer_name
-from splitstep._server.gradients import add_up
+from splitstep._cluster import session
+from splitstep._cluster.errors import late
+from splitstep._cluster.monitor import Monitor
+from splitstep._cluster.session import rpc_timeout
+from splitstep._cluster.settings import trainer_name
 from splitstep._server.rounds import Round
-from splitstep._server.rows import Host
-from splitstep._transpiler.layout import Block
+from splitstep._spec.arrays import NDArray
+from splitstep._spec.layout import Partition
+from splitstep._tables.gradients import add_up
 
 _WHAT = "an all-reduce"
 _MOST_TRAINERS = 8  # The calls grow with the square of their number.
 _LEAST_BYTES = 1 << 20
-Parts = Mapping[int, Host]  # By param: a stretch of its elements.
+Parts = Mapping[int, NDArray]  # By param: a stretch of its elements.
 
 
-def suits(trainers: int, blocks: Sequence[Block]) -> bool:
+def suits(trainers: int, blocks: Sequence[Partition]) -> bool:
     """It does not depend on hosts, since a job that restarts on others must add in the same order."""
     large = sum(block.nbytes for block in blocks) >= _LEAST_BYTES
     return large and trainers <= _MOST_TRAINERS and jax.default_backend() == "cpu"
 
 
 def sum_directly(
-    own: Mapping[int, Host], scale: float, sums: Mapping[int, Host], timeout: float | None
+    own: Mapping[int, NDArray], scale: float, sums: Mapping[int, NDArray], timeout: float | None
 ) -> None:
     """Fills `sums` with the scaled gradients of all trainers, in their order. `own` may leave out zeros."""
     member = session()
@@ -52,7 +52,7 @@ def sum_directly(
                 places[other][param][...] = values
 
 
-def _shares(arrays: Mapping[int, Host], count: int) -> list[dict[int, slice]]:
+def _shares(arrays: Mapping[int, NDArray], count: int) -> list[dict[int, slice]]:
     shares: list[dict[int, slice]] = [{} for _ in range(count)]
     each, start = -(-sum(array.size for array in arrays.values()) // count), 0
     for param, array in arrays.items():

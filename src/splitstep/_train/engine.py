@@ -8,8 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from splitstep._job.roll_call import Act, Outcome
-from splitstep._server.rows import Host
+from splitstep._cluster.roll_call import Act, Outcome
+from splitstep._jax.transpiler.calls import Call, OptimizerArgs
+from splitstep._jax.transpiler.leaves import PyTree
+from splitstep._jax.transpiler.model import Model
+from splitstep._jax.transpiler.plan import Plan
+from splitstep._spec.arrays import NDArray
+from splitstep._spec.strategies import Strategy
 from splitstep._train.carried import Carried
 from splitstep._train.compiled import Compiled
 from splitstep._train.evaluator import Evaluator, Result
@@ -17,11 +22,6 @@ from splitstep._train.recipes import Recipes
 from splitstep._train.seat import Seat
 from splitstep._train.selection import Selection
 from splitstep._train.shards import Shards
-from splitstep._transpiler.calls import Call, OptimizerArgs
-from splitstep._transpiler.leaves import PyTree
-from splitstep._transpiler.model import Model
-from splitstep._transpiler.plan import Plan
-from splitstep._transpiler.strategies import Strategy
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,15 @@ class Engine(abc.ABC):
         self.groups = groups
         self.shards = groups[0]
         self.carried = setup.carried
-        self.evaluator = Evaluator(setup.loss_fn, setup.has_aux, self.shards, self.carried, seat.meter)
+        self.evaluator = Evaluator(
+            setup.model, setup.loss_fn, setup.has_aux, self.shards, self.carried, seat.meter
+        )
         self.recipes = Recipes(setup.model, seat.meter)
         self.step_count = self.own_steps = 0
         self._advised = seat.index > 0
 
     @abc.abstractmethod
-    def step(self, task: Task) -> tuple[Host, PyTree]:
+    def step(self, task: Task) -> tuple[NDArray, PyTree]:
         """The loss and the aux. An error that leaves the model torn has gone through `Seat.changing`."""
 
     def attend(self, outcome: Outcome) -> None:
@@ -146,6 +148,6 @@ class Engine(abc.ABC):
             )
 
 
-def no_loss(result: Result | None) -> tuple[Host, PyTree]:
+def no_loss(result: Result | None) -> tuple[NDArray, PyTree]:
     """What a step returns when no batch had any weight."""
     return (np.zeros((), np.float32), None) if result is None else (np.zeros_like(result.loss), result.aux)

@@ -8,27 +8,27 @@ from typing import Any
 import jax
 import numpy as np
 
-from splitstep._server.gradients import Gradient
+from splitstep._jax.transpiler.calls import Call
+from splitstep._jax.transpiler.leaves import PyTree
+from splitstep._jax.transpiler.loss.programs import trace_apply, trace_loss
+from splitstep._jax.transpiler.model import Model
 from splitstep._server.meter import Meter
-from splitstep._server.rows import Host, Rows, Scratch, no_rows
+from splitstep._spec.arrays import Array, Gradient, NDArray, Rows, Scratch, no_rows
 from splitstep._train.carried import Carried
 from splitstep._train.compiled import Compiled
 from splitstep._train.selection import Selection
 from splitstep._train.shards import Shards
-from splitstep._transpiler.calls import Call
-from splitstep._transpiler.leaves import Array, PyTree
-from splitstep._transpiler.trainer_programs import trace_apply, trace_loss
 
 _MOST_TRACES = 256
-Pulled = dict[int, dict[int, Host]]  # By server and param.
+Pulled = dict[int, dict[int, NDArray]]  # By server and param.
 
 
 @dataclass(frozen=True)
 class Result:
     """Of one batch. `buffers` and `gradients` are the same values, by param and by shard."""
 
-    loss: Host
-    state: list[Host]
+    loss: NDArray
+    state: list[NDArray]
     aux: PyTree
     buffers: Mapping[int, Array]
     gradients: Mapping[int, dict[int, Gradient]]
@@ -38,19 +38,24 @@ class Result:
 
 class Evaluator:
     def __init__(
-        self, loss_fn: Callable[..., Any], has_aux: bool, shards: Shards, carried: Carried, meter: Meter
+        self,
+        model: Model,
+        loss_fn: Callable[..., Any],
+        has_aux: bool,
+        shards: Shards,
+        carried: Carried,
+        meter: Meter,
     ) -> None:
         self.has_aux = has_aux
-        self.updates_alone = True  # Whether the local shard is updated by this trainer's gradient alone.
         self.latest: tuple[Compiled, Selection] | None = None  # Of the loss, for the plan.
         self._loss_fn = loss_fn
         self._shards = shards
-        self._model = shards.layout.model
+        self._model = model
         self._carried = carried
         self._meter = meter
         self._scratch = Scratch()
         self._traces: OrderedDict[Hashable, Compiled] = OrderedDict()
-        self._fixed: dict[int, Host] = {}
+        self._fixed: dict[int, NDArray] = {}
         self._tables: set[int] = set()  # Of any trace of the loss so far.
 
     def forget_values(self) -> None:
@@ -87,10 +92,6 @@ class Evaluator:
         params, pulled = self._fetch(compiled, selection, training=True)
         with self._meter.timing("compute", compiled.name):
             outputs, gradients = compiled.run(params, selection.positions, self._carried.arrays + call.arrays)
-            if (shard := self._shards.local) is not None:  # XLA is at work meanwhile.
-                parts = selection.parts if self.updates_alone else ()
-                own = {part.param: part.numbers for part in parts if part.shard == self._shards.layout.local}
-                shard.prepare(own, at_hand=True)
             loss = np.array(outputs[0])
             state = [np.asarray(array) for array in outputs[1 : 1 + len(self._carried.arrays)]]
             aux = compiled.program.outputs.fill(outputs)[2] if self.has_aux else None
@@ -124,8 +125,8 @@ class Evaluator:
         layout, store = shards.layout, shards.local and shards.local.store
         scratch = self._scratch if training else Scratch()
         params: list[Array] = [None] * len(layout.places)
-        wanted: dict[int, dict[int, Host | None]] = defaultdict(dict)
-        targets: dict[tuple[int, int], Host] = {}
+        wanted: dict[int, dict[int, NDArray | None]] = defaultdict(dict)
+        targets: dict[tuple[int, int], NDArray] = {}
         with self._meter.timing("compute", "rows"):
             for table in lookups.tables:
                 leaf = leaves[table.leaf]
@@ -137,7 +138,7 @@ class Evaluator:
                 elif len(numbers):
                     wanted[shard][param], targets[shard, param] = numbers, params[param][span]
             if store:
-                store.take(own)
+                store.gather(own)
             for param in lookups.dense:
                 if param in self._fixed:
                     params[param] = self._fixed[param]
@@ -155,9 +156,7 @@ class Evaluator:
         if not wanted:
             return params, {}
         with self._meter.timing("transfer", "rows"):
-            pulled = shards.ask(
-                "pull", {shard: (shards.version, rows, training) for shard, rows in wanted.items()}
-            )
+            pulled = shards.ask("pull", {shard: (shards.version, rows) for shard, rows in wanted.items()})
             for shard, arrays in pulled.items():
                 for param, values in arrays.items():
                     if (shard, param) in targets:
@@ -176,8 +175,7 @@ class Evaluator:
         }
         for param, shard, numbers, span, bound in selection.parts:
             if param in tables:
-                at_hand = (tables[param], params[param]) if shard == layout.local else None
-                gradients[shard][param] = Rows(numbers, tables[param][span], bound, at_hand)
+                gradients[shard][param] = Rows(numbers, tables[param][span], bound)
         # To a lazy optimizer, a table that this trace leaves out has no rows, where a dense param has zeros.
         self._tables |= tables.keys()
         for param in self._tables - buffers.keys():
@@ -188,5 +186,5 @@ class Evaluator:
                 gradients[layout.local][param] = buffers[param]
                 continue
             for shard in layout.places[param]:
-                gradients[shard][param] = np.asarray(buffers[param])[layout.blocks[shard][param].index]
+                gradients[shard][param] = np.asarray(buffers[param])[layout.partitions[shard][param].selector]
         return gradients

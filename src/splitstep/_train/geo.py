@@ -4,34 +4,37 @@ from collections import defaultdict
 
 import numpy as np
 
-from splitstep._job.roll_call import Act
-from splitstep._server.gradients import Gradient, widened
-from splitstep._server.rows import Host, Rows, put_rows, row_numbers, take_rows
+from splitstep._cluster.roll_call import Act
+from splitstep._jax.transpiler.leaves import PyTree
+from splitstep._spec.arrays import Gradient, NDArray, Rows, widened
+from splitstep._spec.layout import Layout, lay_out
+from splitstep._spec.strategies import Geo
+from splitstep._tables.rows import put_rows, row_numbers, take_rows
 from splitstep._train.carried import is_averaged
 from splitstep._train.engine import Engine, Setup, Task, no_loss
 from splitstep._train.seat import Seat
 from splitstep._train.shards import Shards
-from splitstep._transpiler.layout import Layout, lay_out
-from splitstep._transpiler.leaves import PyTree
-from splitstep._transpiler.strategies import Geo
 
 
 class Geographic(Engine):
     def __init__(self, seat: Seat, setup: Setup, layout: Layout) -> None:
-        own, self._servers = Shards(seat, lay_out(setup.model, 0)), Shards(seat, layout, params_only=True)
+        own, self._servers = (
+            Shards(seat, lay_out(setup.model.spec, 0)),
+            Shards(seat, layout, params_only=True),
+        )
         super().__init__(seat, setup, own, self._servers)
         assert isinstance(setup.strategy, Geo) and own.local is not None
         self._every, self._shard = setup.strategy.every, own.local
         # The servers' values at the last trade, and the versions that they had then.
-        self._base: dict[int, Host] = {}
-        self._base_state: list[Host] = []
+        self._base: dict[int, NDArray] = {}
+        self._base_state: list[NDArray] = []
         self._versions = [0] * layout.servers
         # Since then: the rows of each table that may have changed, and the params that may have, whole.
-        self._touched: dict[int, Host] = {}
+        self._touched: dict[int, NDArray] = {}
         self._swept: set[int] = set()
         self._stepped = False
 
-    def step(self, task: Task) -> tuple[Host, PyTree]:
+    def step(self, task: Task) -> tuple[NDArray, PyTree]:
         result = self.compute(task, self.trace(task))
         if result is None or not task.weight:
             return no_loss(result)
@@ -45,7 +48,7 @@ class Geographic(Engine):
                 if isinstance(rows := gradients.get(param), Rows) and model.updated_by_rows(param):
                     if param not in self._touched:
                         self._touched[param] = np.zeros(model.leaves[param].rows, bool)
-                    self._touched[param][rows.numbers] = True
+                    self._touched[param][rows.ids] = True
                 elif rows is not None or not model.stays_put(param):
                     self._swept.add(param)
         if self.own_steps % self._every == 0:
@@ -78,13 +81,13 @@ class Geographic(Engine):
             for shard, (version, news) in self._servers.ask("merge", requests).items():
                 self._versions[shard] = version
                 for param, values in news.items():
-                    block = layout.blocks[shard][param]
+                    block = layout.partitions[shard][param]
                     for array in (store.writable(param), self._base[param]):
                         if isinstance(values, Rows):
-                            rows = values.numbers.astype(np.int64) * block.stripes + block.stripe
+                            rows = values.ids.astype(np.int64) * block.count + block.index
                             put_rows(array, rows, values.values)
                         else:
-                            array[block.index] = values
+                            array[block.selector] = values
             if self.carried.arrays:
                 self._trade_state()
             self._touched, self._swept, self._stepped = {}, set(), False
@@ -93,14 +96,14 @@ class Geographic(Engine):
         layout, store = self._servers.layout, self._shard.store
         changes: dict[int, dict[int, Gradient]] = defaultdict(dict)
         for param in self._swept | self._touched.keys():
-            now, base = store.view(param), self._base[param]
+            now, base = np.asarray(store.array(param)), self._base[param]
             for shard in layout.places[param]:
-                block = layout.blocks[shard][param]
+                block = layout.partitions[shard][param]
                 if param in self._swept:
-                    changes[shard][param] = self._share(now[block.index], base[block.index])
+                    changes[shard][param] = self._share(now[block.selector], base[block.selector])
                     continue
-                numbers = np.flatnonzero(self._touched[param][block.index])
-                rows = numbers * block.stripes + block.stripe
+                numbers = np.flatnonzero(self._touched[param][block.selector])
+                rows = numbers * block.count + block.index
                 share = self._share(take_rows(now, rows), take_rows(base, rows))
                 changes[shard][param] = Rows(row_numbers(numbers, block.rows), share, len(numbers))
         return changes
@@ -116,5 +119,5 @@ class Geographic(Engine):
         _, self._base_state = self._servers.ask("carried", {0: (added, replaced)})[0]
         self.carried.set(self._base_state)
 
-    def _share(self, now: Host, base: Host) -> Host:
+    def _share(self, now: NDArray, base: NDArray) -> NDArray:
         return np.asarray((widened(now) - widened(base)) / self.seat.trainers)

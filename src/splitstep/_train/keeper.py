@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from splitstep._job.roll_call import Act, Outcome
-from splitstep._job.settings import trainer_name
+from splitstep._cluster.roll_call import Act, Outcome
+from splitstep._cluster.settings import trainer_name
 from splitstep._train import preemption, saving
 from splitstep._train.checkpoint import Checkpoint
 from splitstep._train.engine import Engine

@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from splitstep._job import Session
-from splitstep._job.session import STOPPED_CODE
+from splitstep._cluster import Session
+from splitstep._cluster.session import STOPPED_CODE
 
 Save = Callable[[], None]
 

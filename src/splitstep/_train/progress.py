@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from splitstep._job import report
+from splitstep._cluster import report
 from splitstep._server.meter import Meter
 
 _REPORT_SECONDS = 0.5

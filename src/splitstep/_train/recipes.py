@@ -2,18 +2,19 @@
 
 from collections.abc import Sequence
 
+from splitstep._jax.rule import make_rule
+from splitstep._jax.transpiler.calls import OptimizerArgs, Signature
+from splitstep._jax.transpiler.model import Model
+from splitstep._jax.transpiler.optimizer.programs import with_optimizer_args
 from splitstep._server.meter import Meter
-from splitstep._server.rows import Host
 from splitstep._server.shard import Recipe
-from splitstep._transpiler.calls import OptimizerArgs, Signature
-from splitstep._transpiler.layout import Layout
-from splitstep._transpiler.model import Model
-from splitstep._transpiler.server_programs import emit_update, portable_update, with_optimizer_args
+from splitstep._spec.arrays import NDArray
+from splitstep._spec.layout import Layout
 
 
 class Recipes:
     def __init__(self, model: Model, meter: Meter) -> None:
-        self.latest: tuple[Model, Sequence[Host]] = model, ()  # With its arguments, for the plan.
+        self.latest: tuple[Model, Sequence[NDArray]] = model, ()  # With its arguments, for the plan.
         self.dense: frozenset[int] = frozenset()  # The params that the latest loss used whole.
         self._model = model
         self._meter = meter
@@ -32,9 +33,7 @@ class Recipes:
         key += f" {hash(dense):x}"
         if (key, shard) not in self._sent:
             with self._meter.timing("compiling", "trace the update"):
-                update = emit_update(model, layout, shard, dense)
-                if shard != layout.local:
-                    update = portable_update(update, model, layout.blocks[shard], keywords.arrays)
+                update = make_rule(model, layout, shard, dense, keywords.arrays)
             self._sent.add((key, shard))
         return Recipe(key, update, keywords.arrays, len(layout.shards))
 

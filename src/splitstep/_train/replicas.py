@@ -4,36 +4,37 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from splitstep._server.buckets import Demand, capacities
-from splitstep._server.gradients import Gradient, Gradients, weighted_sum, whole
-from splitstep._server.rows import Host, Rows, Scratch, aligned_zeros, no_rows, row_numbers
-from splitstep._spmd.collectives import all_gather_rows, all_reduce
+from splitstep._jax.buckets import Demand, capacities
+from splitstep._jax.spmd.collectives import all_gather_rows, all_reduce
+from splitstep._spec.arrays import Gradient, Gradients, NDArray, Rows, Scratch, aligned_zeros, no_rows
+from splitstep._spec.layout import Partition
+from splitstep._tables.gradients import weighted_sum, whole
+from splitstep._tables.rows import row_numbers
 from splitstep._train import direct_sum
 from splitstep._train.ballots import Forms, Tally
 from splitstep._train.seat import Seat
-from splitstep._transpiler.layout import Block
 
 
 def forms_of(gradients: Gradients) -> Forms:
-    return {p: (len(g.numbers), g.bound) if isinstance(g, Rows) else None for p, g in gradients.items()}
+    return {p: (len(g.ids), g.bound) if isinstance(g, Rows) else None for p, g in gradients.items()}
 
 
 def sum_over_trainers(
-    seat: Seat, name: str, tally: Tally, own: Gradients, blocks: Mapping[int, Block], scratch: Scratch
+    seat: Seat, name: str, tally: Tally, own: Gradients, blocks: Mapping[int, Partition], scratch: Scratch
 ) -> Gradients:
     """A table's gradient travels as rows, unless some trainer has it whole."""
     dense = sorted({param for forms in tally.forms.values() for param, form in forms.items() if form is None})
     summed: dict[int, Gradient] = {}
     scale = tally.scales.get(seat.index, 0.0)
     if direct_sum.suits(seat.trainers, [blocks[p] for p in dense]):
-        totals = {p: scratch.whole(p, blocks[p]) for p in dense}
+        totals = {p: scratch.rows(p, blocks[p].array, blocks[p].rows).reshape(blocks[p].shape) for p in dense}
         given = {p: np.asarray(whole(own[p], blocks[p])) for p in dense if p in own}
         with seat.meter.timing("transfer", "all-reduce"):
             direct_sum.sum_directly(given, scale, totals, seat.timeout)
         summed.update(totals)
     elif dense:
         arrays = [
-            whole(own[p], blocks[p]) if p in own else np.zeros(blocks[p].shape, blocks[p].leaf.dtype)
+            whole(own[p], blocks[p]) if p in own else np.zeros(blocks[p].shape, blocks[p].array.dtype)
             for p in dense
         ]
         with seat.meter.timing("transfer", "all-reduce"):
@@ -63,9 +64,9 @@ def sum_over_trainers(
     return summed | dict(weighted_sum(terms, blocks, scratch))
 
 
-def _padded(gradient: Rows | None, block: Block, capacity: int) -> tuple[Host, Host]:
-    rows = gradient or no_rows(block.leaf)
+def _padded(gradient: Rows | None, block: Partition, capacity: int) -> tuple[NDArray, NDArray]:
+    rows = gradient or no_rows(block.array)
     numbers = row_numbers(np.zeros(capacity, np.int64), block.rows)
-    values = aligned_zeros((capacity, *block.shape[1:]), block.leaf.dtype)
-    numbers[: len(rows.numbers)], values[: len(rows.numbers)] = rows.numbers, rows.values
+    values = aligned_zeros((capacity, *block.shape[1:]), block.array.dtype)
+    numbers[: len(rows.ids)], values[: len(rows.ids)] = rows.ids, rows.values
     return numbers, values

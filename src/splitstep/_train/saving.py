@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from splitstep._job.settings import server_name, trainer_name
-from splitstep._server.rows import Host
+from splitstep._cluster.settings import server_name, trainer_name
+from splitstep._spec.arrays import NDArray
+from splitstep._spec.strategies import Geo
 from splitstep._train.engine import Engine
 from splitstep._train.shards import Shards
 from splitstep._train.starting import start
-from splitstep._transpiler.strategies import Geo
 
 if TYPE_CHECKING:  # TensorStore loads only when a job saves.
     from splitstep._checkpoint import Entry, Saved
@@ -134,9 +134,9 @@ def _open(engine: Engine, path: Path) -> "Saved":
     return saved
 
 
-def _read(engine: Engine, saved: "Saved") -> list[Host]:
+def _read(engine: Engine, saved: "Saved") -> list[NDArray]:
     """Overwrites the shards, and returns the carried state."""
-    state: dict[str, Host] = {}
+    state: dict[str, NDArray] = {}
 
     def read() -> None:
         for shards in engine.groups:
@@ -147,7 +147,7 @@ def _read(engine: Engine, saved: "Saved") -> list[Host]:
     return [state[entry.path] for entry in _carried_entries(engine)]
 
 
-def _go_on_from(engine: Engine, saved: "Saved", state: list[Host]) -> None:
+def _go_on_from(engine: Engine, saved: "Saved", state: list[NDArray]) -> None:
     step_count, counts = saved.manifest.step_count, saved.manifest.trainer_steps
     # Under Geo a trainer's own count is its step count, which asynchronous trainers' counts are not.
     in_geo = isinstance(engine.setup.strategy, Geo)
@@ -193,9 +193,9 @@ def _entries(shards: Shards) -> dict[int, "Entry"]:
             leaf.path,
             leaf.shape,
             leaf.dtype,
-            layout.blocks[layout.sources(number)[0]][number].stripes,
+            layout.partitions[layout.sources(number)[0]][number].count,
         )
-        for number, leaf in enumerate(layout.model.leaves)
+        for number, leaf in enumerate(layout.model.arrays)
     }
 
 

@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from splitstep._job import JobError, Session
-from splitstep._job.roll_call import Act
-from splitstep._job.session import GRACE_SECONDS
+from splitstep._cluster import JobError, Session
+from splitstep._cluster.roll_call import Act
+from splitstep._cluster.session import GRACE_SECONDS
 from splitstep._server.interrupts import interrupt_put_off
 from splitstep._server.meter import Meter
 

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from splitstep._server.rows import Host, row_numbers, unique_inverse
-from splitstep._transpiler.calls import Call
-from splitstep._transpiler.layout import Block, Layout
-from splitstep._transpiler.tables import Table
+from splitstep._jax.transpiler.calls import Call
+from splitstep._jax.transpiler.loss.tables import Table
+from splitstep._spec.arrays import NDArray
+from splitstep._spec.layout import Layout, Partition
+from splitstep._tables.rows import row_numbers, unique_inverse
 
 
 class Part(NamedTuple):
@@ -21,7 +22,7 @@ class Part(NamedTuple):
 
     param: int
     shard: int
-    numbers: Host  # Within the block.
+    numbers: NDArray  # Within the block.
     span: slice  # Within the table's buffer.
     bound: int  # See `Rows`.
 
@@ -29,7 +30,7 @@ class Part(NamedTuple):
 @dataclass(frozen=True)
 class Selection:
     selector: "Selector"
-    positions: Host  # Of every id, table after table, within its table's buffer.
+    positions: NDArray  # Of every id, table after table, within its table's buffer.
     parts: Sequence[Part]
 
     @property
@@ -45,24 +46,24 @@ class Selector:
         self.layout = layout
         self._tables = tables
         self._counts = np.array([table.count for table in tables], np.intp)
-        self._blocks: list[tuple[int, int, Block, int]] = []
+        self._blocks: list[tuple[int, int, Partition, int]] = []
         edges, firsts, heights = [0], [], []
         for table in tables:
             firsts.append(len(self._blocks))
             shards = layout.places[table.leaf]
-            heights.append(layout.blocks[shards[0]][table.leaf].rows)
+            heights.append(layout.partitions[shards[0]][table.leaf].rows)
             for shard in shards:
-                block = layout.blocks[shard][table.leaf]
+                block = layout.partitions[shard][table.leaf]
                 self._blocks.append(
                     (table.leaf, shard, block, min(block.rows, -(-table.count // len(shards))))
                 )
                 edges.append(edges[-1] + heights[-1])
         self._edges, self._firsts = np.array(edges, np.int64), np.array(firsts, np.intp)
-        self._rows = self._per_id([layout.model.leaves[table.leaf].rows for table in tables])
+        self._rows = self._per_id([layout.model.arrays[table.leaf].rows for table in tables])
         self._stripes = self._per_id([len(layout.places[table.leaf]) for table in tables])
         self._heights, self._offsets = self._per_id(heights), self._per_id(self._edges[self._firsts].tolist())
 
-    def select(self, ids: Host) -> Selection:
+    def select(self, ids: NDArray) -> Selection:
         """`ids` are all the tables', in order, with -1 where no row is read."""
         keys = ids.astype(np.int64)
         if (past := keys >= self._rows).any():
@@ -88,7 +89,7 @@ class Selector:
         numbers = row_numbers(distinct[: cuts[-1]] - np.repeat(self._edges[:-1], np.diff(cuts)), limit)
         parts, first, bounds = [], 0, cuts.tolist()
         for (param, shard, block, bound), start, stop in zip(self._blocks, bounds, bounds[1:], strict=False):
-            first = first if block.stripe else start
+            first = first if block.index else start
             parts.append(Part(param, shard, numbers[start:stop], slice(start - first, stop - first), bound))
         return Selection(self, positions.astype(np.int32, copy=False), parts)
 
@@ -105,15 +106,15 @@ class Selector:
     def _table_at(self, position: int) -> Table:
         return self._tables[int(self._counts.cumsum().searchsorted(position, "right"))]
 
-    def _past_the_end(self, position: int, ids: Host) -> IndexError:
+    def _past_the_end(self, position: int, ids: NDArray) -> IndexError:
         table = self._table_at(position)
         return IndexError(
             f"The id {ids[position]} is past the end of {self._name(table)}, which has "
-            f"{self.layout.model.leaves[table.leaf].rows} rows."
+            f"{self.layout.model.arrays[table.leaf].rows} rows."
         )
 
     def _name(self, table: Table) -> str:
-        return f"params{self.layout.model.leaves[table.leaf].path}"
+        return f"params{self.layout.model.arrays[table.leaf].path}"
 
     def _per_id(self, values: Sequence[int]) -> Any:
         """A scalar where all tables agree, with which NumPy divides several times as fast."""

@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from splitstep._job.settings import server_name
+from splitstep._cluster.settings import server_name
 from splitstep._server.board import Board
 from splitstep._server.remote import Remote, Reply, wait_all
-from splitstep._server.rows import Host, aligned_zeros
 from splitstep._server.shard import Shard
+from splitstep._spec.arrays import NDArray, aligned_zeros
+from splitstep._spec.layout import Layout, Partition
 from splitstep._train.seat import Seat
-from splitstep._transpiler.layout import Block, Layout
 
 PIECE_BYTES = 1 << 26
 Requests = Mapping[int, tuple[Any, ...]]  # For each shard that is called, the arguments.
@@ -26,7 +26,7 @@ class Shards:
         self.version = 0  # How many updates a reader must see.
         self._seat = seat
         self._pushes: dict[int, Reply] = {}
-        self._limit = len(layout.places if params_only else layout.model.leaves)
+        self._limit = len(layout.places if params_only else layout.model.arrays)
         self._board, self.remotes = seat.one("start-up", self._create) if layout.servers else (None, [])
         self.local = self._local_shard()
 
@@ -35,8 +35,10 @@ class Shards:
         """The shards that this trainer fills. Trainer 0 sees to the servers."""
         return self.layout.shards[self.layout.servers if self._seat.index else 0 :]
 
-    def blocks(self, shard: int) -> dict[int, Block]:
-        return {number: block for number, block in self.layout.blocks[shard].items() if number < self._limit}
+    def blocks(self, shard: int) -> dict[int, Partition]:
+        return {
+            number: block for number, block in self.layout.partitions[shard].items() if number < self._limit
+        }
 
     def set_timeout(self, timeout: float | None) -> None:
         self.ask("set_timeout", dict.fromkeys(self.mine, (timeout,)))
@@ -67,14 +69,14 @@ class Shards:
                 pushes, self._pushes = self._pushes, {}
                 self._wait("push", pushes)
 
-    def replace_carried(self, state: Sequence[Host]) -> int:
+    def replace_carried(self, state: Sequence[NDArray]) -> int:
         """Gives server 0 the carried state. Returns its version."""
         version: int = self.ask("carried", {0: ((), state)})[0][0]
         return version
 
-    def read(self, numbers: Collection[int]) -> list[Host]:
+    def read(self, numbers: Collection[int]) -> list[NDArray]:
         """Whole copies of these arrays."""
-        leaves = self.layout.model.leaves
+        leaves = self.layout.model.arrays
         arrays = {number: aligned_zeros(leaves[number].shape, leaves[number].dtype) for number in numbers}
         for pieces in self._pieces({number: self.layout.sources(number) for number in numbers}):
             answers = self.ask("pull", {shard: (self.version, wanted) for shard, wanted in pieces.items()})
@@ -83,9 +85,11 @@ class Shards:
                     self._piece(arrays[number], shard, number, pieces[shard][number])[...] = values
         return list(arrays.values())
 
-    def write(self, arrays: Mapping[int, Host], shards: Collection[int]) -> None:
+    def write(self, arrays: Mapping[int, NDArray], shards: Collection[int]) -> None:
         """Sets the blocks on `shards` from whole arrays."""
-        holders = {n: [s for s in shards if n in self.layout.blocks[s]] for n in arrays if n < self._limit}
+        holders = {
+            n: [s for s in shards if n in self.layout.partitions[s]] for n in arrays if n < self._limit
+        }
         for pieces in self._pieces(holders):
             requests = {
                 shard: ({n: (rows, self._piece(arrays[n], shard, n, rows)) for n, rows in wanted.items()},)
@@ -95,7 +99,7 @@ class Shards:
 
     def move(self, layout: Layout) -> None:
         """Brings into every trainer the params that `layout` puts there. No update has run yet."""
-        numbers = list(layout.blocks[layout.local]) if layout.local_params else []
+        numbers = list(layout.partitions[layout.local]) if layout.local_params else []
         arrays = dict(zip(numbers, self.read(numbers), strict=True))
         self._seat.follow_up("placement")
         self.layout = layout
@@ -124,7 +128,14 @@ class Shards:
         board = Remote.create(server_name(0), seat.timeout, Board, servers, seat.timeout)
         return board, [
             Remote.create(
-                server_name(shard), seat.timeout, Shard, shard, self.blocks(shard), board, seat.timeout
+                server_name(shard),
+                seat.timeout,
+                Shard,
+                shard,
+                self.layout.model,
+                self.blocks(shard),
+                board,
+                seat.timeout,
             )
             for shard in range(servers)
         ]
@@ -132,10 +143,16 @@ class Shards:
     def _local_shard(self) -> Shard | None:
         if not self.layout.local_params:
             return None
-        return Shard(self.layout.local, self.blocks(self.layout.local), self._board, self._seat.timeout)
+        return Shard(
+            self.layout.local,
+            self.layout.model,
+            self.blocks(self.layout.local),
+            self._board,
+            self._seat.timeout,
+        )
 
-    def _piece(self, array: Host, shard: int, number: int, rows: slice | None) -> Host:
-        block: Host = array[self.layout.blocks[shard][number].index]
+    def _piece(self, array: NDArray, shard: int, number: int, rows: slice | None) -> NDArray:
+        block: NDArray = array[self.layout.partitions[shard][number].selector]
         return block if rows is None else block[rows]
 
     def _pieces(self, holders: Mapping[int, Sequence[int]]) -> Iterator[dict[int, dict[int, slice | None]]]:
@@ -144,7 +161,7 @@ class Shards:
         nbytes = 0
         for number, shards in holders.items():
             for shard in shards:
-                block = self.layout.blocks[shard][number]
+                block = self.layout.partitions[shard][number]
                 step = max(1, block.rows * PIECE_BYTES // max(block.nbytes, 1))
                 for start in range(0, block.rows, step):
                     if nbytes >= PIECE_BYTES or number in group.get(shard, ()):

@@ -7,14 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splitstep._spmd.devices import host_device
+from splitstep._jax.initializer import JaxInitializer
+from splitstep._jax.spmd.devices import host_device
+from splitstep._jax.transpiler.init.programs import emit_startup, trace_startup
+from splitstep._jax.transpiler.leaves import take_apart
+from splitstep._jax.transpiler.model import Model
+from splitstep._jax.transpiler.naming import named
 from splitstep._train.engine import Engine
 from splitstep._train.seat import Seat
 from splitstep._train.shards import PIECE_BYTES, Shards
-from splitstep._transpiler.leaves import take_apart
-from splitstep._transpiler.model import Model
-from splitstep._transpiler.naming import named
-from splitstep._transpiler.startup_programs import emit_startup, trace_startup
 
 
 def start(engine: Engine) -> None:
@@ -51,14 +52,14 @@ def _compute(model: Model, groups: Sequence[Shards], seed: int) -> None:
             programs = emit_startup(model, startup, shards.blocks(shard))
             if shard != shards.layout.local:
                 programs = [program.portable() for program in programs]
-            requests[shard] = (programs, key_data)
+            requests[shard] = (JaxInitializer(programs, key_data, jax.enable_x64.value),)
         shards.ask("start", requests)
 
 
 def _take_first_trainers(seat: Seat, shards: Shards) -> None:
     assert shards.local is not None
     store = shards.local.store
-    bytes_of = {number: store.writable(number).reshape(-1).view(np.uint8) for number in store.blocks}
+    bytes_of = {number: store.writable(number).reshape(-1).view(np.uint8) for number in store.partitions}
     digests = seat.follow_up("start-up", {number: zlib.crc32(data.data) for number, data in bytes_of.items()})
     for number, data in bytes_of.items():
         if any(theirs[number] != digests[0][number] for theirs in digests):

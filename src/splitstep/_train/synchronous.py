@@ -6,9 +6,12 @@ after it, all know the round's members and their scales.
 
 import jax
 
-from splitstep._job.roll_call import Outcome
-from splitstep._server.gradients import Gradients
-from splitstep._server.rows import Host, Scratch
+from splitstep._cluster.roll_call import Outcome
+from splitstep._jax.transpiler.calls import OptimizerArgs, flatten_optimizer_args
+from splitstep._jax.transpiler.leaves import PyTree
+from splitstep._spec.arrays import Gradients, NDArray, Scratch
+from splitstep._spec.layout import Layout, place
+from splitstep._spec.strategies import Hybrid
 from splitstep._train.ballots import Ballot, Tally, count_ballots
 from splitstep._train.engine import Engine, Setup, Task, no_loss
 from splitstep._train.evaluator import Result
@@ -16,11 +19,6 @@ from splitstep._train.replicas import forms_of, sum_over_trainers
 from splitstep._train.seat import Seat
 from splitstep._train.shards import Shards
 from splitstep._train.verifier import Verifier
-from splitstep._transpiler.calls import OptimizerArgs, flatten_optimizer_args
-from splitstep._transpiler.layout import Layout
-from splitstep._transpiler.leaves import PyTree
-from splitstep._transpiler.placement import place
-from splitstep._transpiler.strategies import Hybrid
 
 
 class Synchronous(Engine):
@@ -30,10 +28,9 @@ class Synchronous(Engine):
         self._placement = seat.act("placement", urgent=True)
         self._placed = not isinstance(setup.strategy, Hybrid)
         self._sums = Scratch()
-        self.evaluator.updates_alone = seat.trainers == 1
         self.verifier = Verifier(self)
 
-    def step(self, task: Task) -> tuple[Host, PyTree]:
+    def step(self, task: Task) -> tuple[NDArray, PyTree]:
         compiled = self.trace(task)
         if compiled is not None and not self._placed:
             self._place(self.seat.meet(self._placement, list(compiled.program.lookups.dense)))
@@ -64,7 +61,9 @@ class Synchronous(Engine):
         """Which params are dense is known only once the loss has been traced."""
         dense = next(vote for vote in votes if vote is not None)
         with self.seat.changing():
-            self.shards.move(place(self.setup.model, Hybrid(), self.seat.session.settings.servers, dense))
+            self.shards.move(
+                place(self.setup.model.spec, Hybrid(), self.seat.session.settings.servers, dense)
+            )
             self._placed = True
 
     def _ballot(self, task: Task, result: Result) -> Ballot:
@@ -109,6 +108,6 @@ class Synchronous(Engine):
         layout = self.shards.layout
         with self.seat.meter.timing("compute", f"{self.setup.model.name}_update"):
             if self.seat.trainers > 1:
-                name, blocks = self.setup.model.name, shard.store.blocks
+                name, blocks = self.setup.model.name, shard.store.partitions
                 gradients = sum_over_trainers(self.seat, name, tally, gradients, blocks, self._sums)
             shard.apply([(1.0, gradients)], self.recipes.recipe(keywords, layout, layout.local))

@@ -14,10 +14,16 @@ from typing import Any, Literal, Self, final
 import jax
 import numpy as np
 
-from splitstep._job import session
-from splitstep._job.roll_call import Act, Outcome
-from splitstep._job.session import JOIN_SECONDS
-from splitstep._server.rows import Host
+from splitstep._cluster import session
+from splitstep._cluster.roll_call import Act, Outcome
+from splitstep._cluster.session import JOIN_SECONDS
+from splitstep._jax.transpiler.calls import flatten_call
+from splitstep._jax.transpiler.leaves import PyTree
+from splitstep._jax.transpiler.model import Lazy, trace_model
+from splitstep._jax.transpiler.plan import Plan
+from splitstep._spec.arrays import NDArray
+from splitstep._spec.layout import Layout, place
+from splitstep._spec.strategies import Geo, Strategy, choose_strategy, is_synchronous
 from splitstep._train import keeper
 from splitstep._train.agreement import agree
 from splitstep._train.arguments import Weight, check_settings, make_task
@@ -31,13 +37,6 @@ from splitstep._train.progress import Progress
 from splitstep._train.seat import Seat
 from splitstep._train.synchronous import Synchronous
 from splitstep._train.verifier import require_verifiable
-from splitstep._transpiler import Geo, Plan
-from splitstep._transpiler.calls import flatten_call
-from splitstep._transpiler.layout import Layout
-from splitstep._transpiler.leaves import PyTree
-from splitstep._transpiler.model import Lazy, trace_model
-from splitstep._transpiler.placement import place
-from splitstep._transpiler.strategies import Strategy, choose_strategy, is_synchronous
 
 Drawn = tuple[Task, dict[str, Any]]  # With `extra` as it was then.
 _STEP_KEYS = 0x5354_4550  # Keeps `key()` apart from the keys that `init` derives from the same seed.
@@ -92,7 +91,7 @@ class Trainer:
         check_settings(seed, combine, weight, checkpoint, timeout)
         strategy = choose_strategy(strategy, member.settings.trainers, member.settings.servers)
         model = trace_model(loss_fn, optimizer, init, lazy)
-        layout = place(model, strategy, member.settings.servers)
+        layout = place(model.spec, strategy, member.settings.servers)
         setup = Setup(loss_fn, has_aux, combine == "sum", model, strategy, Carried(state, seed), int(seed))
         if member.settings.verify:
             require_verifiable(setup)
@@ -266,7 +265,7 @@ class Trainer:
                 )
             yield
 
-    def _step(self, task: Task, extra: dict[str, Any]) -> tuple[Host, PyTree]:
+    def _step(self, task: Task, extra: dict[str, Any]) -> tuple[NDArray, PyTree]:
         started_at = time.perf_counter()
         loss, aux = self._engine.step(task)
         self._keeper.settled = extra

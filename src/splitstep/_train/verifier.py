@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from splitstep._server.gradients import widened
+from splitstep._jax.transpiler.calls import Signature, flatten_call
+from splitstep._jax.transpiler.leaves import PyTree, take_apart
+from splitstep._spec.arrays import Array, widened
+from splitstep._spec.strategies import is_synchronous
 from splitstep._train.ballots import Tally
 from splitstep._train.carried import averaged
-from splitstep._transpiler.calls import Signature, flatten_call
-from splitstep._transpiler.leaves import Array, PyTree, take_apart
-from splitstep._transpiler.strategies import is_synchronous
 
 if TYPE_CHECKING:
     from splitstep._train.engine import Engine, Setup

@@ -1,0 +1,123 @@
+"""Puts a deadline on work that needs other trainers.
+
+A thread inside Gloo or NCCL cannot be interrupted. So the work runs on a thread of its own, and the
+caller waits for whichever comes first: the result, the deadline, or the job's failure. Work that was
+given up on fails the job, so nothing is ever queued behind it.
+"""
+
+import os
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from splitstep._cluster import JobError, session
+from splitstep._cluster.errors import late
+from splitstep._cluster.monitor import Monitor
+from splitstep._cluster.settings import trainer_name
+
+T = TypeVar("T")
+_ANSWER_SECONDS = 1.0  # For a live trainer to answer a question, and for RPC to notice a dead one.
+
+
+class _Runner:
+    def __init__(self) -> None:
+        self.entered = 0
+        self.busy = False
+        self._monitor = Monitor()
+        self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="splitstep-collectives", daemon=True)
+        self._thread.start()
+        session().watch(self._monitor)
+
+    def run(self, work: Callable[[], T], what: str, timeout: float | None) -> T:
+        member = session()
+        member.check()
+        outcome: Future[T] = Future()
+        self.entered += 1
+        self._tasks.put((work, outcome))
+        try:
+            with self._monitor:
+                self._monitor.wait_for(lambda: outcome.done() or self._monitor.failure, timeout)
+                if outcome.done() and outcome.exception() is None:
+                    return outcome.result()
+                if outcome.done():  # Gloo only says that a connection closed. RPC will say whose.
+                    self._monitor.wait_for(lambda: self._monitor.failure, _ANSWER_SECONDS)
+            member.check()
+            if not outcome.done():
+                raise self._overdue(what, timeout)
+            return outcome.result()
+        except BaseException as error:
+            member.fail(error)
+            raise
+
+    def stop(self) -> None:
+        self._tasks.put(None)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        while task := self._tasks.get():
+            self._perform(*task)
+            del task  # It holds the arrays.
+            with self._monitor:
+                self._monitor.notify_all()
+
+    def _perform(self, work: Callable[[], Any], outcome: Future[Any]) -> None:
+        self.busy = True
+        try:
+            result = work()
+        except BaseException as error:
+            self.busy = False
+            outcome.set_exception(error)
+        else:
+            self.busy = False
+            outcome.set_result(result)
+
+    def _overdue(self, what: str, timeout: float | None) -> JobError:
+        """Names the trainers that do not answer or have not come; failing that, all the others."""
+        member = session()
+        others = [trainer_name(i) for i in range(member.settings.trainers) if i != member.settings.index]
+        answers = [member.agent.rpc_async(name, _entered, timeout=_ANSWER_SECONDS) for name in others]
+        absent = []
+        for name, answer in zip(others, answers, strict=True):
+            try:
+                if answer.wait() < self.entered:
+                    absent.append(name)
+            except TimeoutError:
+                absent.append(name)
+            except RuntimeError:  # It has gone, probably because it reached this deadline first.
+                continue
+        return late(absent or others, what, timeout)
+
+
+_runner: _Runner | None = None
+
+
+def within(timeout: float | None, what: str, work: Callable[[], T]) -> T:
+    """Returns `work()`, which every trainer runs now, or raises a JobError that names who did not."""
+    global _runner
+    _runner = _runner or _Runner()
+    return _runner.run(work, what, timeout)
+
+
+def stop() -> None:
+    global _runner
+    if _runner is not None and not _runner.busy:
+        _runner.stop()
+        _runner = None
+
+
+def exit_if_stuck() -> None:
+    """At exit, JAX waits for its running programs. One that waits for a frozen peer would never end."""
+    if _runner is not None and _runner.busy:
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            os._exit(1)
+
+
+def _entered() -> int:
+    return 0 if _runner is None else _runner.entered

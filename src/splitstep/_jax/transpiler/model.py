@@ -1,0 +1,153 @@
+"""All that is known of a training job before its first batch: params, state and optimizer.
+
+Arrays are numbered: first the params' leaves, then those of the optimizer's state.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from splitstep._jax.transpiler.leaves import PyTree, TreeSpec, take_apart
+from splitstep._jax.transpiler.naming import name_of, named
+from splitstep._jax.transpiler.optimizer.split import OptimizerSplit, split_optimizer
+from splitstep._spec.arrays import Array, ArraySpec
+from splitstep._spec.model import ModelSpec
+
+Lazy = bool | Sequence[str]
+MOST_ROWS = 2**31 - 1  # Start-up programs number rows in 32 bits.
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    name: str  # The loss function's.
+    init: Any
+    params: TreeSpec
+    optimizer: Any
+    split: OptimizerSplit
+    lazy: bool | frozenset[int]
+
+    @cached_property
+    def leaves(self) -> tuple[ArraySpec, ...]:
+        return self.params.leaves + self.split.state.leaves
+
+    @cached_property
+    def spec(self) -> ModelSpec:
+        """What the engine needs to know of this model."""
+        params = self.params.leaves
+        divisible = frozenset(filter(self.divisible, range(len(params))))
+        return ModelSpec(self.name, params, self.split.state.leaves, self.split.homes, divisible)
+
+    @property
+    def trained(self) -> list[int]:
+        return self.spec.trained
+
+    @property
+    def given(self) -> bool:
+        """Whether `init` is the params themselves."""
+        return not is_function(self.init)
+
+    def start(self, key: jax.Array) -> list[Array]:
+        """Every array's start value. Traceable."""
+        params = [jnp.asarray(array) for array in take_apart(self.init(key))[0]]
+        return [*params, *self.split.init(params)]
+
+    def divisible(self, param: int) -> bool:
+        leaf = self.params.leaves[param]
+        return bool(leaf.shape and leaf.size) and param not in self.split.whole
+
+    def stays_put(self, param: int) -> bool:
+        """Whether an update provably leaves rows without a gradient as they are."""
+        return self.divisible(param) and param not in self.split.moves_untouched
+
+    def updated_by_rows(self, param: int) -> bool:
+        """Whether, as a table, it is updated on the touched rows alone."""
+        lazy = self.lazy if isinstance(self.lazy, bool) else param in self.lazy
+        return self.stays_put(param) or (lazy and self.divisible(param))
+
+    def why_swept(self, param: int) -> str:
+        """Why an update of this table costs all its rows."""
+        return self.split.whole.get(param) or self.split.moves_untouched.get(param, "it is empty")
+
+
+def is_function(value: Any) -> bool:
+    """A callable pytree, such as an Equinox module, is a value and not a function."""
+    if isinstance(value, jax.tree_util.Partial):
+        return True
+    return callable(value) and jax.tree_util.all_leaves([value])
+
+
+def trace_model(loss_fn: Callable[..., Any], optimizer: Any, init: Any, lazy: Lazy) -> Model:
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a function of (params, batch), not {type(loss_fn).__name__}.")
+    skeletons: list[TreeSpec] = []
+    floats: list[str] = []
+
+    def note(tree: PyTree) -> None:
+        skeletons.append(take_apart(tree)[1])
+        floats.extend(_bare_floats(tree))
+
+    if is_function(init):
+        jax.eval_shape(lambda: note(init(jax.random.key(0))))
+    else:
+        note(init)
+    if floats:
+        warnings.warn(
+            f"Python floats are static, so these are not trained: {', '.join(floats)}. "
+            "To train one, write jnp.asarray(value).",
+            stacklevel=3,
+        )
+    (params,) = skeletons
+    if not any(leaf.inexact for leaf in params.leaves):
+        raise ValueError("The params hold no floating-point array, so there is nothing to train.")
+    for leaf in params.leaves:
+        if leaf.rows > MOST_ROWS:
+            raise ValueError(
+                f"params{leaf.path} has {leaf.rows:,} rows, and the limit is {MOST_ROWS:,}: "
+                "spread its ids over several tables."
+            )
+    split = split_optimizer(optimizer, params, None)
+    return Model(name_of(loss_fn), init, params, optimizer, split, _lazy_params(lazy, params, split))
+
+
+def _bare_floats(params: PyTree) -> list[str]:
+    """A float in a module is a setting, such as a dropout rate. In plain containers `jax.grad` trains it."""
+    plain = jax.tree_util.DictKey | jax.tree_util.SequenceKey
+    return [
+        f"params{jax.tree_util.keystr(path)}"
+        for path, value in jax.tree_util.tree_leaves_with_path(params)
+        if isinstance(value, float) and all(isinstance(key, plain) for key in path)
+    ]
+
+
+def _lazy_params(lazy: Lazy, params: TreeSpec, split: OptimizerSplit) -> bool | frozenset[int]:
+    if isinstance(lazy, bool):
+        return lazy
+    if not isinstance(lazy, list | tuple | set | frozenset):
+        raise TypeError(f"lazy must be True, False or a list of tables' paths, not {lazy!r}.")
+    numbers = {leaf.path: number for number, leaf in enumerate(params.leaves)}
+    for path in lazy:
+        if path not in numbers:
+            raise ValueError(f"lazy lists {path!r}, which is no table. The params are {', '.join(numbers)}.")
+        if numbers[path] in split.whole:
+            raise ValueError(f"lazy lists {path}, which must be updated whole: {split.whole[numbers[path]]}.")
+    return frozenset(numbers[path] for path in lazy)
+
+
+def start_state(state: PyTree, key: jax.Array) -> tuple[list[Array], TreeSpec]:
+    """The carried state's first value. Its numbers become arrays, since the loss will replace them."""
+    skeletons: list[TreeSpec] = []
+
+    def make(key: jax.Array) -> list[Array]:
+        tree = state(key) if is_function(state) else state
+        tree = jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, int | float | complex) else x, tree)
+        arrays, skeleton = take_apart(tree)
+        skeletons.append(skeleton)
+        return arrays
+
+    arrays = jax.jit(named(make, f"{name_of(state)}_start"))(key)
+    return list(jax.device_get(arrays)), skeletons[0]

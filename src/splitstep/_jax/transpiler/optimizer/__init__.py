@@ -1,0 +1,13 @@
+"""Splits an optax optimizer over shards, by analysing the jaxpr of one update.
+
+| Module | Its job |
+|---|---|
+| `split` | The analysis, step by step |
+| `trace` | The update as a dataflow graph |
+| `rows` | Which values follow a param's rows |
+| `untouched` | What happens to rows that have no gradient |
+| `lazy_rows` | Statistics over the touched rows alone |
+| `stages`, `partials` | Stages between which shards combine partial reductions |
+| `evaluation` | Evaluates the graph on one shard's rows |
+| `programs` | The program that a shard is handed |
+"""

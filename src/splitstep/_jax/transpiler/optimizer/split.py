@@ -1,0 +1,97 @@
+"""Splits an optax optimizer over shards, by analysing the jaxpr of one step."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from splitstep._jax.transpiler.leaves import PyTree, TreeSpec, take_apart
+from splitstep._jax.transpiler.optimizer.evaluation import Steps
+from splitstep._jax.transpiler.optimizer.lazy_rows import over_rows_present
+from splitstep._jax.transpiler.optimizer.rows import find_rows
+from splitstep._jax.transpiler.optimizer.stages import Schedule, UpdateProgram
+from splitstep._jax.transpiler.optimizer.trace import initial_state, trace_update
+from splitstep._jax.transpiler.optimizer.untouched import Untouched, follow_untouched
+from splitstep._spec.arrays import Array
+from splitstep._spec.model import Home
+
+Held = Sequence[Collection[int]]  # Per shard, the trained params of which it has rows.
+
+
+class OptimizerSplit:
+    """What an optimizer allows, and its programs for any layout. Params are numbered as in the skeleton.
+
+    Attributes:
+        state: The optimizer's state, with the dtypes that it has once updates have run.
+        homes: Where each leaf of `state` lives.
+        whole: The params that cannot be cut by rows, and why.
+        moves_untouched: The params, whole ones too, that need all their rows for an exact update, and why.
+        guessed_args: Whether `update` requires keywords of which no example was given.
+    """
+
+    def __init__(
+        self, optimizer: Any, skeleton: TreeSpec, steps: Steps, untouched: Untouched, guessed_args: bool
+    ) -> None:
+        self.state: TreeSpec = steps.update.state_skeleton
+        self.homes: tuple[Home, ...] = steps.rows.homes
+        self.whole: Mapping[int, str] = steps.rows.whole
+        self.moves_untouched: Mapping[int, str] = untouched.moving
+        self.guessed_args = guessed_args
+        self._optimizer = optimizer
+        self._skeleton = skeleton
+        self._steps = steps
+        self._counted_in = untouched.counted_in
+        self._schedules: dict[tuple[frozenset[int], ...], Schedule] = {}
+
+    def init(self, params: Sequence[Array]) -> list[Array]:
+        """The leaves of the first state, from all the leaves of the params. Traceable."""
+        arrays, first = take_apart(initial_state(self._optimizer, self._skeleton, params))
+        if first.treedef != self.state.treedef:  # What the first update adds starts as zeros.
+            found = {leaf.path: array for leaf, array in zip(first.leaves, arrays, strict=True)}
+            arrays = [found.get(leaf.path, jnp.zeros(leaf.shape, leaf.dtype)) for leaf in self.state.leaves]
+        return [
+            lax.convert_element_type(array, leaf.dtype)
+            for array, leaf in zip(arrays, self.state.leaves, strict=True)
+        ]
+
+    def program(self, held: Held, shard: int, unpadded: Collection[int] = ()) -> UpdateProgram:
+        """Every row that the `unpadded` params come with is real, which saves masking them."""
+        return self._schedule(held).program(shard, unpadded)
+
+    def out_of_step(self, held: Held) -> str | None:
+        """Why the shards must be in step, or `None` if `push_totals` can give them all that they share."""
+        return self._schedule(held).out_of_step()
+
+    def push_totals(self, held: Held, lazy: Collection[int] = ()) -> Callable[..., list[Array]]:
+        """A traceable function from all trained params' `(grads, counts, args)` to every stage's totals.
+
+        The gradient of a param in `whole` comes whole. Any other comes with any number of rows, of which
+        the first `counts[i]` are real. The rows left out are zeros, or for `lazy` params do not count.
+        """
+        if reason := self.out_of_step(held):
+            raise ValueError(f"The servers must be in step: {reason}.")
+        return functools.partial(self._schedule(held).push_totals, frozenset(lazy), self._counted_in)
+
+    def _schedule(self, held: Held) -> Schedule:
+        layout = tuple(map(frozenset, held))
+        if layout not in self._schedules:
+            self._schedules[layout] = Schedule(self._steps, layout)
+        return self._schedules[layout]
+
+
+def split_optimizer(optimizer: Any, skeleton: TreeSpec, args: Mapping[str, PyTree] | None) -> OptimizerSplit:
+    """Analyses `optimizer` on the inexact leaves of `skeleton`.
+
+    `args` is an example of the keywords for `update`. Programs take its arrays and numbers, in the order
+    of `jax.tree.leaves`. With `None`, each keyword that `update` requires is taken to be a float.
+
+    Raises:
+        ValueError: The optimizer cannot be run, with the reason.
+    """
+    update = trace_update(optimizer, skeleton, args)
+    rows = find_rows(update)
+    untouched = follow_untouched(update, rows)
+    steps = over_rows_present(update, rows, untouched.moving)
+    return OptimizerSplit(optimizer, skeleton, steps, untouched, args is None and bool(update.args))

@@ -1,0 +1,219 @@
+"""The plan as users read it: where each parameter lives and why, what that costs, and the programs."""
+
+import html
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, final
+
+import jax
+import numpy as np
+
+from splitstep._jax.transpiler.init.programs import emit_startup, trace_startup
+from splitstep._jax.transpiler.init.split import Startup
+from splitstep._jax.transpiler.leaves import struct_of
+from splitstep._jax.transpiler.loss.programs import TrainerProgram
+from splitstep._jax.transpiler.model import Model
+from splitstep._jax.transpiler.optimizer.programs import emit_update, stage_arguments
+from splitstep._jax.transpiler.traffic import Traffic, predict_traffic
+from splitstep._spec.layout import Layout, Partition, lay_out
+from splitstep._spec.strategies import AllReduce, Geo, Hybrid, Strategy
+
+_HEADINGS = ("parameter", "shape", "kind", "blocks", "why")
+
+
+@final
+class Plan:
+    """How a job is split. `transpile` and `Trainer.plan` return one; print it."""
+
+    def __init__(
+        self,
+        model: Model,
+        layout: Layout,
+        strategy: Strategy,
+        trainers: int,
+        program: TrainerProgram | None,
+        touched: Mapping[int, int],
+        optimizer_args: Sequence[Any],
+    ) -> None:
+        self._model = model
+        self._layout = layout
+        self._strategy = strategy
+        self._trainers = trainers
+        self._program = program
+        self._touched = touched
+        self._optimizer_args = optimizer_args
+        self._ids = {table.leaf: table.count for table in program.lookups.tables} if program else {}
+
+    @property
+    def tables(self) -> list[str]:
+        """The paths of the params that the loss only looks rows up in."""
+        return [self._model.leaves[param].path for param in self._ids]
+
+    def trainer_program(self) -> str:
+        """The id program and the gradient program, as jaxprs."""
+        if (program := self._program) is None:
+            raise RuntimeError("The loss is traced at the first step, and there has been none.")
+        leaves, lookups, inputs = self._model.params.leaves, program.lookups, list(program.inputs)
+        params: list[Any] = [struct_of(leaf) if p in lookups.dense else None for p, leaf in enumerate(leaves)]
+        for param, count in self._ids.items():
+            leaf = leaves[param]
+            params[param] = jax.ShapeDtypeStruct((min(count, leaf.rows), *leaf.shape[1:]), leaf.dtype)
+        positions = [jax.ShapeDtypeStruct((count,), np.int32) for count in self._ids.values()]
+        ids = jax.make_jaxpr(lookups.ids)(inputs, {param: params[param] for param in lookups.id_leaves})
+        return (
+            f"# {program.name}_ids: the rows of {', '.join(self.tables) or 'no table'}\n{ids}\n"
+            f"# {program.name}_gradient: on the fetched rows and the dense params\n"
+            f"{jax.make_jaxpr(program.run)(params, positions, inputs)}"
+        )
+
+    def server_program(self, index: int) -> str:
+        """A server's update, as one jaxpr per stage. With no servers, 0 is the shard in each trainer."""
+        blocks = self._partitions(index)
+        if isinstance(self._strategy, Geo):
+            return f"# {self._names(blocks)}: each trainer's change is added as it arrives"
+        update = emit_update(self._model, self._layout, index)
+        rows = {param: blocks[param].rows for param in update.params}
+        for param in update.by_rows & set(self._ids):
+            rows[param] = max(1, min(rows[param], self._ids[param] * self._trainers))
+        arguments = stage_arguments(update, self._model, rows, self._optimizer_args)
+        return "\n".join(
+            f"# {update.name}, stage {number + 1} of {len(arguments)}: {self._names(update.params)}\n"
+            f"{jax.make_jaxpr(stage)(*structs)}"
+            for number, (stage, structs) in enumerate(zip(update.stages, arguments, strict=True))
+        )
+
+    def startup_program(self, index: int) -> str:
+        """What makes a server's start values, as jaxprs."""
+        blocks = self._partitions(index)
+        if self._model.given:
+            return f"# {self._names(blocks)}: copied from the params that were given"
+        return "\n".join(
+            f"# {start.name}: {self._names(start.outputs)}, "
+            f"{'whole' if start.piece_rows is None else f'{start.piece_rows:,} rows at a time'}\n"
+            f"{jax.make_jaxpr(start.function)(*start.structs)}"
+            for start in emit_startup(self._model, self._startup, blocks)
+        )
+
+    def __repr__(self) -> str:
+        rows = [_HEADINGS, *([_printable(cell) for cell in row] for row in self._rows())]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([_printable(self._title()), *table, *map(_printable, self._notes())])
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: Sequence[str]) -> str:
+            return "".join(f'<{tag} style="text-align:left">{html.escape(cell)}</{tag}>' for cell in cells)
+
+        body = "".join(f"<tr>{line('td', row)}</tr>" for row in self._rows())
+        return (
+            f"<table><caption>{html.escape(self._title())}</caption><tr>{line('th', _HEADINGS)}</tr>{body}"
+            f"</table><ul>{line('li', self._notes())}</ul>"
+        )
+
+    @cached_property
+    def _startup(self) -> Startup:
+        return trace_startup(self._model)
+
+    @cached_property
+    def _traffic(self) -> Traffic | None:
+        return predict_traffic(self._layout, self._program, self._touched) if self._program else None
+
+    def _partitions(self, index: int) -> dict[int, Partition]:
+        if index not in self._layout.shards:
+            raise IndexError(f"This plan has no server {index}: it uses {self._layout.servers}.")
+        blocks = self._layout.partitions[index]
+        params = len(self._model.params.leaves)
+        return {n: b for n, b in blocks.items() if n < params or not isinstance(self._strategy, Geo)}
+
+    def _names(self, numbers: Any) -> str:
+        leaves, params = self._model.leaves, len(self._model.params.leaves)
+        return ", ".join(f"{'params' if n < params else 'opt_state'}{leaves[n].path}" for n in numbers)
+
+    def _title(self) -> str:
+        job = f"{_count(self._trainers, 'trainer')}, {_count(self._layout.servers, 'server')}"
+        alone = self._trainers == 1 and isinstance(self._strategy, AllReduce)
+        return f"Plan for {self._model.name}: {job}" + ("" if alone else f", {self._strategy}")
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        rows: list[tuple[str, ...]] = []
+        for param, leaf in enumerate(self._model.params.leaves):
+            kind, why = self._kind(param)
+            shards = self._layout.places[param]
+            if param in self._layout.local_params:
+                blocks = "1 in each trainer"
+            else:
+                blocks = f"{len(shards)} on server{'s' * (len(shards) > 1)} {', '.join(map(str, shards))}"
+            rows.append((leaf.path or "params", str(leaf), kind, blocks, why))
+        return rows
+
+    def _kind(self, param: int) -> tuple[str, str]:
+        model, trained = self._model, self._model.leaves[param].inexact
+        if self._program is None:
+            return "?", "the loss is traced at the first step"
+        if param in self._ids:
+            why = f"only looked up, by {_count(self._ids[param], 'id')}; "
+            if not trained:
+                return "table", why + "not trained"
+            if model.stays_put(param):
+                return "table", why + "an update costs the rows touched"
+            if model.updated_by_rows(param):
+                return "table", why + "lazy: only the rows touched are updated"
+            return "table", why + f"an update costs all its rows, since {model.why_swept(param)}"
+        why = self._program.lookups.dense.get(param, "not used by the loss")
+        if not trained:
+            why += "; not trained"
+        elif model.leaves[param].shape and param in model.split.whole and self._layout.servers > 1:
+            why += f"; in one block, since {model.split.whole[param]}"
+        return "dense", why
+
+    def _notes(self) -> list[str]:
+        layout, geo = self._layout, isinstance(self._strategy, Geo)
+        notes = []
+        for shard in layout.shards:
+            held = _size(sum(block.nbytes for block in self._partitions(shard).values()))
+            notes.append(f"{'each trainer' if shard == layout.local else f'server {shard}'} holds {held}")
+            if self._traffic and shard != layout.local and not geo:
+                sent, received = self._traffic.sent[shard], self._traffic.received[shard]
+                notes[-1] += f", takes {_size(sent)} and returns {_size(received)} per trainer and step"
+        if isinstance(self._strategy, Geo):
+            held = _size(sum(block.nbytes for block in lay_out(self._model.spec, 0).partitions[0].values()))
+            notes.append(f"each trainer holds whole tables: {held}, and a second copy of the params")
+            notes.append(f"traffic: what has changed, every {_count(self._strategy.every, 'step')}")
+        elif self._traffic:
+            notes.append(self._traffic_note(self._traffic))
+        elif isinstance(self._strategy, Hybrid):
+            notes.append("dense params move into the trainers at the first step")
+        if self._model.given:
+            notes.append("init is the params themselves, so a trainer holds them and their state whole")
+        else:
+            for number, why in self._startup.costly.items():
+                size = _size(self._model.leaves[number].nbytes)
+                notes.append(f"start-up makes all {size} of {self._names([number])} at once, since {why}")
+        return notes
+
+    def _traffic_note(self, traffic: Traffic) -> str:
+        parts = []
+        if traffic.messages:
+            total = _size(sum(traffic.sent) + sum(traffic.received))
+            parts.append(f"{total} in {_count(traffic.messages, 'call')} to servers")
+        if self._trainers > 1 and self._layout.local_params:
+            parts.append(f"{_size(traffic.all_reduced)} all-reduced")
+            parts.append(f"{_size(traffic.all_gathered)} of rows to every trainer")
+        bound = "at most " if parts and set(self._ids) - set(self._touched) else ""
+        return f"traffic per trainer and step: {bound}{', '.join(parts) or 'none'}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def _size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.3g} TB"
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -1,0 +1,42 @@
+"""What one step of one trainer sends and receives, as a layout predicts it. Only arrays' bytes count."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from splitstep._jax.transpiler.loss.programs import TrainerProgram
+from splitstep._spec.layout import Layout
+
+ROW_NUMBER_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Traffic:
+    sent: tuple[float, ...]  # To each server.
+    received: tuple[float, ...]
+    messages: int  # Calls to servers, each with its reply.
+    all_reduced: int
+    all_gathered: int  # This trainer's part; it receives every other trainer's.
+
+
+def predict_traffic(layout: Layout, program: TrainerProgram, touched: Mapping[int, int]) -> Traffic:
+    """`touched` has the distinct rows of each table. Where it is silent, every id is distinct."""
+    leaves, lookups = layout.model.arrays, program.lookups
+    rows = {t.leaf: touched.get(t.leaf, min(t.count, leaves[t.leaf].rows)) for t in lookups.tables}
+    sent, received = [0.0] * layout.servers, [0.0] * layout.servers
+    all_reduced = all_gathered = 0
+    # A trainer keeps integer leaves that it uses whole, since they never change.
+    for param in [*rows, *(param for param in lookups.dense if leaves[param].inexact)]:
+        leaf, shards = leaves[param], layout.places[param]
+        values = rows[param] * leaf.row_size * leaf.dtype.itemsize if param in rows else leaf.nbytes
+        numbers = rows.get(param, 0) * ROW_NUMBER_BYTES
+        gradient = values + numbers if leaf.inexact else 0
+        if param not in layout.local_params:
+            for server in shards:
+                sent[server] += (numbers + gradient) / len(shards)
+                received[server] += values / len(shards)
+        elif param in rows:
+            all_gathered += gradient
+        else:
+            all_reduced += gradient
+    messages = layout.servers + sum(map(bool, received))
+    return Traffic(tuple(sent), tuple(received), messages, all_reduced, all_gathered)

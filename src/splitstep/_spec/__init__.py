@@ -1,0 +1,9 @@
+"""Plain data and interfaces that the front ends, the engine and the shards share. No I/O, no framework.
+
+| Module | Its job |
+|---|---|
+| `arrays` | Arrays without their values, rows of an array, and buffers in host memory |
+| `model` | `ModelSpec`: what the engine knows of a model |
+| `strategies` | `AllReduce`, `Servers`, `Hybrid` and `Geo` |
+| `layout` | Which shard holds which rows |
+"""
