@@ -120,3 +120,9 @@ def test_chunks_of_several_pieces(tmp_path):
     saved.verify()
     assert_same_bits(saved.read("params"), params)
     assert next(saved.pieces(saved.manifest.entries[0])).tobytes() == params["w"][:650_001].tobytes()
+
+
+@pytest.mark.parametrize("tables", [None, (), ("['w']",)])
+def test_the_list_of_tables_is_optional(tmp_path, tables):
+    ck.commit(ck.begin(tmp_path, ck.Manifest(0, 0, (), tables=tables)), [])
+    assert ck.open_checkpoint(tmp_path).manifest.tables == tables

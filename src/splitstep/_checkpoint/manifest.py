@@ -90,13 +90,18 @@ class Entry:
 
 @dataclass(frozen=True)
 class Manifest:
-    """`extra` and `trainer_steps` have one item per trainer."""
+    """What a checkpoint holds, but for the arrays' values.
+
+    `extra` and `trainer_steps` have one item per trainer. `tables` has the paths of the params that the job
+    treats as tables, or is None if the checkpoint does not say.
+    """
 
     step_count: int
     seed: int
     entries: tuple[Entry, ...]
     extra: tuple[dict[str, Any], ...] = ()
     trainer_steps: tuple[int, ...] = ()
+    tables: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         for (part, path), count in Counter((entry.part, entry.path) for entry in self.entries).items():
@@ -152,6 +157,7 @@ def encode(contents: Contents) -> bytes:
         "seed": int(manifest.seed),
         "trainer_steps": list(map(int, manifest.trainer_steps)),
         "extra": manifest.extra,
+        **({} if manifest.tables is None else {"tables": manifest.tables}),
         "group": contents.group,
         "leaves": [
             {
@@ -192,6 +198,7 @@ def decode(data: bytes, folder: Path) -> Contents:
             tuple(entry for entry, _ in leaves),
             tuple(map(dict, fields["extra"])),
             tuple(map(int, fields["trainer_steps"])),
+            tuple(map(str, fields["tables"])) if "tables" in fields else None,
         )
     except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise damaged(folder, f"{FILE_NAME} is malformed ({error!r})") from error
