@@ -109,9 +109,11 @@ class Running:
         return found
 
     def workers(self):
-        """The process id of each trainer and server that is running, by name."""
+        """The process id of each trainer, server and coordinator that is running, by name."""
         return {
-            f"{environ['SPLITSTEP_ROLE']}-{environ['SPLITSTEP_INDEX']}": pid
+            "{SPLITSTEP_ROLE}-{SPLITSTEP_INDEX}".format_map(environ).replace(
+                "coordinator-0", "coordinator"
+            ): pid
             for pid, (argv, environ) in sorted(self.descendants().items(), reverse=True)
             if argv[1:5] == ["-u", "-P", "-m", "splitstep._launch.worker"]
         }

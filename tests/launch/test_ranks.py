@@ -83,13 +83,13 @@ def test_slurm_gives_the_last_ranks_to_servers(monkeypatch):
     monkeypatch.setenv("SPLITSTEP_SECRET", "key")
     options = Options(["train.py"], trainers=4, servers=2)
     every = [
-        ranks.command(options, ranks.find_place(SRUN | {"SLURM_PROCID": rank}), None).settings
+        ranks.commands(options, ranks.find_place(SRUN | {"SLURM_PROCID": rank}), None)[0].settings
         for rank in "14"
     ]
     assert [settings.name for settings in every] == ["trainer-1", "server-0"]
     assert every[0].master == every[1].master and every[0].master.startswith("gpu07:")
     assert every[0].secret == every[1].secret
-    next_step = ranks.command(options, ranks.find_place(SRUN | {"SLURM_STEP_ID": "1"}), None).settings
+    next_step = ranks.commands(options, ranks.find_place(SRUN | {"SLURM_STEP_ID": "1"}), None)[0].settings
     assert next_step.secret != every[0].secret and next_step.master != every[0].master
 
 

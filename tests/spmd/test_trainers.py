@@ -152,17 +152,18 @@ except JobError as error:
     ("fate", "message"),
     [("SIGKILL", "trainer-0 was lost"), ("SIGSTOP", "waiting for trainer-0 in an all-reduce")],
 )
-def test_the_survivor_of_a_collective_names_the_coordinator_and_exits(fate, message, tmp_path):
+def test_the_survivor_of_a_collective_names_trainer_0_and_exits(fate, message, tmp_path):
     master = f"127.0.0.1:{free_port()}"
 
-    def start(index):
-        settings = Settings(index=index, trainers=2, master=master, secret=secret)
+    def start(script, **place):
+        settings = Settings(**place, trainers=2, master=master, secret=secret)
         return start_command(
-            [sys.executable, "-c", SURVIVOR, fate, tmp_path / "entered"], env={**CPU, **settings.to_environ()}
+            [sys.executable, "-c", script, fate, tmp_path / "entered"], env={**CPU, **settings.to_environ()}
         )
 
     secret = secrets.token_hex()
-    with start(0), start(1) as survivor:
+    coordinator = "from splitstep._launch import worker as w; w._coordinate(w.Settings.from_environ())"
+    with start(SURVIVOR), start(SURVIVOR, index=1) as survivor, start(coordinator, role="coordinator"):
         result = survivor.finish()
     assert (result.code, result.stderr) == (1, "")
     assert result.stdout.startswith("trainer-0 |") and message in result.stdout

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from splitstep._cli.figures import PHASES, Figures, format_bytes, format_loss
-from splitstep._launch.events import Event, Output, Progress
+from splitstep._launch.events import Event, Output, ProgressReport
 
 _ROWS_PER_ROLE = 8
 _REDRAW_SECONDS = 0.25
@@ -40,7 +40,7 @@ class LiveView:
                     Text.assemble(prefix, _as_text(line.decode(errors="replace"))) for line in event.lines
                 )
                 self._console.print(Text("\n").join(lines), soft_wrap=True)
-            case Progress():
+            case ProgressReport():
                 self._figures.update(event.worker, event.stats)
                 if self._figures.trainers and time.monotonic() >= self._due:
                     self._due = time.monotonic() + _REDRAW_SECONDS

@@ -4,7 +4,7 @@ import sys
 import time
 
 from splitstep._cli.figures import Figures
-from splitstep._launch.events import Event, Output, Progress
+from splitstep._launch.events import Event, Output, ProgressReport
 
 _PROGRESS_SECONDS = 5.0
 
@@ -21,7 +21,7 @@ class PlainView:
                 prefix = f"[{event.worker}] ".encode()
                 stream.buffer.write(b"".join(prefix + line + b"\n" for line in event.lines))
                 stream.buffer.flush()
-            case Progress():
+            case ProgressReport():
                 self._figures.update(event.worker, event.stats)
                 if event.worker == "trainer-0" and "step" in event.stats and time.monotonic() >= self._due:
                     self._due = time.monotonic() + _PROGRESS_SECONDS

@@ -143,7 +143,7 @@ class Session:
             self._agent = start_agent(
                 settings.name,
                 settings.rank,
-                settings.trainers + settings.servers,
+                settings.processes,
                 init_method=f"tcp://{settings.master}",
                 secret=settings.secret,
                 join_timeout=JOIN_SECONDS,
@@ -199,7 +199,7 @@ def running(settings: Settings) -> Iterator[None]:
     _current = current
     try:
         try:
-            if settings.trainers + settings.servers > 1:
+            if settings.processes > 1:
                 current.connect()
             yield
             for reference in current.farewells:
@@ -211,6 +211,6 @@ def running(settings: Settings) -> Iterator[None]:
             current.end(graceful=current.stopped and current.failure is None)
             raise
         # Servers wait here for the trainers. A trainer whose job failed must not wait for anyone.
-        current.end(graceful=settings.role == "server" or current.failure is None)
+        current.end(graceful=settings.role != "trainer" or current.failure is None)
     finally:
         _current = previous

@@ -3,6 +3,8 @@
 import os
 from dataclasses import dataclass, field
 
+COORDINATOR = "coordinator"  # Both the role and the name of that process.
+
 
 def trainer_name(index: int) -> str:
     return f"trainer-{index}"
@@ -16,7 +18,7 @@ def server_name(index: int) -> str:
 class Settings:
     """The defaults describe plain `python`: one trainer and no sockets."""
 
-    role: str = "trainer"
+    role: str = "trainer"  # Or "server", or COORDINATOR.
     index: int = 0
     trainers: int = 1
     servers: int = 0
@@ -27,11 +29,25 @@ class Settings:
 
     @property
     def name(self) -> str:
+        if self.role == COORDINATOR:
+            return COORDINATOR
         return trainer_name(self.index) if self.role == "trainer" else server_name(self.index)
 
     @property
     def rank(self) -> int:
-        return self.index if self.role == "trainer" else self.trainers + self.index
+        """The place in the RPC group: trainers first, then servers, then the coordinator."""
+        first = {"trainer": 0, "server": self.trainers, COORDINATOR: self.trainers + self.servers}
+        return first[self.role] + self.index
+
+    @property
+    def has_coordinator(self) -> bool:
+        """Whether the coordinator is a process of its own. A lone trainer holds it itself."""
+        return self.trainers > 1
+
+    @property
+    def processes(self) -> int:
+        """The size of the job's RPC group."""
+        return self.trainers + self.servers + self.has_coordinator
 
     def to_environ(self) -> dict[str, str]:
         return {

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from splitstep._cluster.settings import Settings
 
-Span = tuple[str, str, float, float, int]
+TraceSpan = tuple[str, str, float, float, int]
 
 
 class LaunchError(RuntimeError):
@@ -27,13 +27,13 @@ class Output(Event):
 
 
 @dataclass(frozen=True)
-class Progress(Event):
+class ProgressReport(Event):
     stats: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Spans(Event):
-    spans: Sequence[Span]
+    spans: Sequence[TraceSpan]
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Exited(Event):
     lost: str | None = None
 
 
-class Crew(Protocol):
+class WorkerGroup(Protocol):
     """The processes of one attempt at a job."""
 
     @property

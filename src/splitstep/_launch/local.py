@@ -9,10 +9,10 @@ from collections.abc import Iterator
 
 from splitstep._cluster import JobError, running
 from splitstep._launch import one_host
-from splitstep._launch.blame import Blame, Failure
 from splitstep._launch.events import Exited, Output, Ready
 from splitstep._launch.options import Options
-from splitstep._launch.processes import LocalCrew
+from splitstep._launch.processes import LocalWorkerGroup
+from splitstep._launch.root_cause import Diagnosis, RootCause
 
 _START_SECONDS = 600.0
 _NEWS_SECONDS = 1.0
@@ -36,7 +36,10 @@ def local(servers: int = 2) -> Iterator[None]:
     options = Options(servers=servers)
     with one_host.fresh_settings(options) as (ours, *theirs):
         commands = [one_host.command(options, settings) for settings in theirs]
-        with contextlib.closing(LocalCrew(commands)) as crew, contextlib.closing(_Watch(crew)) as watch:
+        with (
+            contextlib.closing(LocalWorkerGroup(commands)) as workers,
+            contextlib.closing(_Watch(workers)) as watch,
+        ):
             watch.await_ready()
             try:
                 with running(ours):
@@ -50,9 +53,9 @@ def local(servers: int = 2) -> Iterator[None]:
 class _Watch:
     """A thread that passes on what the servers print, and learns why one ends."""
 
-    def __init__(self, crew: LocalCrew) -> None:
-        self._crew = crew
-        self._blame = Blame(len(crew.members), freeze_timeout=math.inf)
+    def __init__(self, workers: LocalWorkerGroup) -> None:
+        self._workers = workers
+        self._root_cause = RootCause(len(workers.members), freeze_timeout=math.inf)
         self._ready: set[str] = set()
         self._exited: set[str] = set()
         self._news = threading.Condition()
@@ -64,16 +67,16 @@ class _Watch:
         """Joining would wait out its timeout for a server that died as it started."""
         with self._news:
             if not self._news.wait_for(
-                lambda: self._exited or len(self._ready) == len(self._crew.members), _START_SECONDS
+                lambda: self._exited or len(self._ready) == len(self._workers.members), _START_SECONDS
             ):
                 raise TimeoutError(f"the servers did not start within {_START_SECONDS:.0f} s")
-            if (failure := self._blame.verdict(time.monotonic(), final=True)) is not None:
+            if (failure := self._root_cause.verdict(time.monotonic(), final=True)) is not None:
                 raise RuntimeError(f"{failure.message}\n{failure.traceback}".rstrip())
 
-    def failure_of(self, server: str | None) -> Failure | None:
+    def failure_of(self, server: str | None) -> Diagnosis | None:
         with self._news:
             self._news.wait_for(lambda: server in self._exited, _NEWS_SECONDS)
-            failure = self._blame.verdict(time.monotonic(), final=True)
+            failure = self._root_cause.verdict(time.monotonic(), final=True)
         return failure if failure is not None and failure.worker == server else None
 
     def close(self) -> None:
@@ -82,7 +85,7 @@ class _Watch:
 
     def _run(self) -> None:
         while not self._closing.is_set():
-            for event in self._crew.poll(_POLL_SECONDS):
+            for event in self._workers.poll(_POLL_SECONDS):
                 if isinstance(event, Output):
                     # In a notebook only the Python object leads to the cell. It may have been closed.
                     text = "".join(
@@ -91,7 +94,7 @@ class _Watch:
                     with contextlib.suppress(OSError, ValueError):
                         print(text, end="", file=sys.stderr, flush=True)
                 with self._news:
-                    self._blame.observe(event, time.monotonic())
+                    self._root_cause.observe(event, time.monotonic())
                     if isinstance(event, Ready | Exited):
                         (self._ready if isinstance(event, Ready) else self._exited).add(event.worker)
                         self._news.notify_all()

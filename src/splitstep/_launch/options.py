@@ -1,9 +1,9 @@
 """What the user asked the launcher for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from splitstep._cluster.settings import Settings
+from splitstep._cluster.settings import COORDINATOR, Settings
 
 
 @dataclass(frozen=True)
@@ -15,12 +15,9 @@ class Options:
     verify: int = 0
     trace: bool = False
 
-    def settings(self, rank: int, master: str, secret: str) -> Settings:
-        """Trainers have the first ranks, and servers the last."""
-        trains = rank < self.trainers
-        return Settings(
-            role="trainer" if trains else "server",
-            index=rank if trains else rank - self.trainers,
+    def members(self, master: str, secret: str) -> list[Settings]:
+        """Return the settings of every process of the job, in the order of their ranks."""
+        job = Settings(
             trainers=self.trainers,
             servers=self.servers,
             master=master,
@@ -28,3 +25,5 @@ class Options:
             verify=self.verify,
             trace=self.trace,
         )
+        counts = {"trainer": self.trainers, "server": self.servers, COORDINATOR: int(job.has_coordinator)}
+        return [replace(job, role=role, index=i) for role, count in counts.items() for i in range(count)]

@@ -1,4 +1,4 @@
-"""Runs processes of a job on this host, each under a keeper, and turns what they do into events."""
+"""Runs processes of a job on this host, each under a subreaper, and turns what they do into events."""
 
 import contextlib
 import json
@@ -22,13 +22,13 @@ from splitstep._launch.events import (
     Frozen,
     LaunchError,
     Output,
-    Progress,
+    ProgressReport,
     Ready,
     Spans,
 )
 from splitstep._launch.lines import Lines
 
-_KEEPER = str(Path(__file__).with_name("keeper.py"))
+_SUBREAPER = str(Path(__file__).with_name("subreaper.py"))
 _CLOSE_SECONDS = 30.0
 _PIPE_BYTES = 1 << 20
 _REPORTS_PER_READ = 1024
@@ -54,7 +54,7 @@ def reserved_port(host: str) -> Iterator[int]:
         yield holder.getsockname()[1]
 
 
-class LocalCrew:
+class LocalWorkerGroup:
     def __init__(self, commands: Sequence[Command]) -> None:
         self.members = [command.settings for command in commands]
         self._selector = selectors.DefaultSelector()
@@ -96,24 +96,24 @@ class _Process:
         self._reports, their_reports = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with their_control, their_reports:
             control, reports = their_control.fileno(), their_reports.fileno()
-            keeper = [sys.executable, "-I", "-S", _KEEPER, str(control), str(reports)]
+            subreaper = [sys.executable, "-I", "-S", _SUBREAPER, str(control), str(reports)]
             worker = [sys.executable, "-u", "-P", "-m", "splitstep._launch.worker", str(reports)]
-            self._keeper = subprocess.Popen(
-                [*keeper, *worker, *command.argv],
+            self._subreaper = subprocess.Popen(
+                [*subreaper, *worker, *command.argv],
                 env={**os.environ, **command.environ, **command.settings.to_environ()},
                 cwd=command.folder,
                 stdin=None if command.reads_stdin else subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 pass_fds=(control, reports),
-                # Ctrl-C, and a kill of the launcher's group, must not reach the keeper.
+                # Ctrl-C, and a kill of the launcher's group, must not reach the subreaper.
                 start_new_session=True,
             )
-        assert self._keeper.stdout and self._keeper.stderr
-        self._files = (self._keeper.stdout, self._keeper.stderr, self._reports, self.control)
+        assert self._subreaper.stdout and self._subreaper.stderr
+        self._files = (self._subreaper.stdout, self._subreaper.stderr, self._reports, self.control)
         self._streams = {
-            False: (self._keeper.stdout.fileno(), Lines()),
-            True: (self._keeper.stderr.fileno(), Lines()),
+            False: (self._subreaper.stdout.fileno(), Lines()),
+            True: (self._subreaper.stderr.fileno(), Lines()),
         }
         for file in self._files:
             os.set_blocking(file.fileno(), False)
@@ -139,10 +139,10 @@ class _Process:
             case [state]:
                 yield Frozen(self._name, state == b"stopped")
             case []:
-                # The keeper was killed. Until we reap it, its number still names its group.
+                # The subreaper was killed. Until we reap it, its number still names its group.
                 self._exited = True
                 with contextlib.suppress(ProcessLookupError):
-                    os.killpg(self._keeper.pid, signal.SIGKILL)
+                    os.killpg(self._subreaper.pid, signal.SIGKILL)
                 yield Exited(self._name, -signal.SIGKILL)
 
     def overdue(self) -> Iterator[Event]:
@@ -151,10 +151,10 @@ class _Process:
                 yield Output(self._name, late, is_stderr)
 
     def close(self, deadline: float) -> None:
-        self._keeper.send_signal(signal.SIGCONT)
-        # A process stuck in the kernel cannot be killed. Its keeper stays, and goes on trying.
+        self._subreaper.send_signal(signal.SIGCONT)
+        # A process stuck in the kernel cannot be killed. Its subreaper stays, and goes on trying.
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._keeper.wait(max(0.0, deadline - time.monotonic()))
+            self._subreaper.wait(max(0.0, deadline - time.monotonic()))
         for file in self._files:
             file.close()
 
@@ -165,7 +165,7 @@ class _Process:
                 return
             match json.loads(packet):
                 case ["progress", stats]:
-                    yield Progress(self._name, stats)
+                    yield ProgressReport(self._name, stats)
                 case ["spans", spans]:
                     yield Spans(self._name, spans)
                 case ["ready", _]:

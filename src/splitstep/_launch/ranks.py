@@ -1,4 +1,4 @@
-"""Starts the one process of a job that torchrun, mpirun or srun has placed here.
+"""Starts the process that torchrun, mpirun or srun has placed here, and beside rank 0 the coordinator.
 
 No two launchers talk, so each derives the same address and secret from what all ranks were told.
 """
@@ -11,10 +11,11 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from splitstep._cluster.settings import Settings
 from splitstep._launch import hardware
-from splitstep._launch.events import Crew, LaunchError
+from splitstep._launch.events import LaunchError, WorkerGroup
 from splitstep._launch.options import Options
-from splitstep._launch.processes import Command, LocalCrew
+from splitstep._launch.processes import Command, LocalWorkerGroup
 
 # Below the ports that Linux hands out by itself.
 _PORTS = range(20000, 30000)
@@ -110,8 +111,16 @@ def job_secret(place: Place) -> str:
     return hmac.new(key, os.fsencode(place.job), "sha256").hexdigest()
 
 
-def command(options: Options, place: Place, master: str | None) -> Command:
-    settings = options.settings(place.rank, master_address(place, master), job_secret(place))
+def commands(options: Options, place: Place, master: str | None) -> list[Command]:
+    """Return what this rank starts. The coordinator takes none of the other launcher's ranks."""
+    members = options.members(master_address(place, master), job_secret(place))
+    found = [_command(options, place, members[place.rank])]
+    if place.rank == 0 and members[0].has_coordinator:
+        found.append(Command(members[-1], hardware.server_environ(threads=1)))
+    return found
+
+
+def _command(options: Options, place: Place, settings: Settings) -> Command:
     trains = settings.role == "trainer"
     alike = [rank for rank in place.local_ranks if (rank < options.trainers) == trains]
     # Cores and GPUs that the other launcher has already shared out are not divided again.
@@ -127,6 +136,6 @@ def command(options: Options, place: Place, master: str | None) -> Command:
 
 
 @contextlib.contextmanager
-def start(options: Options, place: Place, master: str | None) -> Iterator[Crew]:
-    with contextlib.closing(LocalCrew([command(options, place, master)])) as crew:
-        yield crew
+def start(options: Options, place: Place, master: str | None) -> Iterator[WorkerGroup]:
+    with contextlib.closing(LocalWorkerGroup(commands(options, place, master))) as workers:
+        yield workers

@@ -15,10 +15,10 @@ from splitstep._cluster.settings import Settings
 from splitstep._launch import hardware
 from splitstep._launch.events import Event
 from splitstep._launch.options import Options
-from splitstep._launch.processes import Command, LocalCrew, reserved_port
+from splitstep._launch.processes import Command, LocalWorkerGroup, reserved_port
 
 
-class Host:
+class WorkerActor:
     def __init__(self) -> None:
         self._held = contextlib.ExitStack()
 
@@ -29,7 +29,7 @@ class Host:
 
     def start(self, options: Options, settings: Settings, bundle: Mapping[str, float], folder: str) -> None:
         threads = math.ceil(bundle.get("CPU", 1))
-        if settings.role == "server":
+        if settings.role != "trainer":
             command = Command(settings, hardware.server_environ(threads))
         else:
             # Ray has set CUDA_VISIBLE_DEVICES to the GPUs of the bundle, if it has any.
@@ -43,13 +43,13 @@ class Host:
             shipped = os.path.abspath(Path(script).name)
             shared = Path(folder).is_dir() and Path(folder, script).is_file()
             command = Command(settings, environ, [shipped, *args], folder=folder if shared else None)
-        self._crew = self._held.enter_context(contextlib.closing(LocalCrew([command])))
+        self._workers = self._held.enter_context(contextlib.closing(LocalWorkerGroup([command])))
 
     def poll(self, timeout: float) -> list[Event]:
-        return self._crew.poll(timeout)
+        return self._workers.poll(timeout)
 
     def signal(self, worker: str, number: int) -> None:
-        self._crew.signal(worker, number)
+        self._workers.signal(worker, number)
 
     def close(self) -> None:
         self._held.close()

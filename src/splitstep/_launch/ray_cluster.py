@@ -21,11 +21,12 @@ from ray.exceptions import (
     RayTaskError,
     RuntimeEnvSetupError,
 )
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from splitstep._launch.events import Crew, Event, Exited, LaunchError
+from splitstep._cluster.settings import Settings
+from splitstep._launch.events import Event, Exited, LaunchError, WorkerGroup
 from splitstep._launch.options import Options
-from splitstep._launch.ray_actor import Host
+from splitstep._launch.ray_actor import WorkerActor
 
 Bundle = Mapping[str, float]
 
@@ -43,7 +44,7 @@ def connected(address: str, script: str) -> Iterator[None]:
     """Connect to the cluster, and ship the script's folder to it."""
     host, _, port = address.rpartition("://")[2].rpartition(":")
     environ = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
-    # Ray would kill an actor's keeper outright, before that could end its descendants.
+    # Ray would kill an actor's subreaper outright, before that could end its descendants.
     environ["RAY_kill_child_processes_on_worker_exit"] = "false"
     try:
         if port.isdigit():
@@ -73,7 +74,9 @@ def bundles(options: Options, trainer: Bundle, server: Bundle) -> list[dict[str,
 
 
 @contextlib.contextmanager
-def start(options: Options, requests: list[dict[str, float]], say: Callable[[str], None]) -> Iterator[Crew]:
+def start(
+    options: Options, requests: list[dict[str, float]], say: Callable[[str], None]
+) -> Iterator[WorkerGroup]:
     try:
         group = ray.util.placement_group(requests, strategy="PACK")
     except ValueError as error:
@@ -88,25 +91,32 @@ def start(options: Options, requests: list[dict[str, float]], say: Callable[[str
             while not group.wait(1):
                 if time.monotonic() > deadline:
                     raise LaunchError(f"Ray found no room in {_PLACEMENT_SECONDS:.0f} s: {shortage}")
-        with contextlib.closing(_RayCrew(options, requests, group)) as crew:
-            yield crew
+        with contextlib.closing(_RayWorkerGroup(options, requests, group)) as workers:
+            yield workers
     finally:
         ray.util.remove_placement_group(group)
 
 
-class _RayCrew:
+class _RayWorkerGroup:
     """Each actor has one poll under way at all times. An actor that is gone is a lost process."""
 
     def __init__(self, options: Options, requests: Sequence[Bundle], group: Any) -> None:
-        actors = [_place(request, group, rank) for rank, request in enumerate(requests)]
+        actors = [
+            _actor(request, PlacementGroupSchedulingStrategy(group, rank))
+            for rank, request in enumerate(requests)
+        ]
+        if Settings(trainers=options.trainers).has_coordinator:
+            # It shares the fate of the driver, without which the job cannot go on either.
+            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+            actors.append(_actor({}, here))
+            requests = [*requests, {}]
         try:
             master = ray.get(actors[0].reserve_address.remote(), timeout=_PLACEMENT_SECONDS)
         except GetTimeoutError as error:
             raise LaunchError(f"Ray did not start trainer-0 in {_PLACEMENT_SECONDS:.0f} s") from error
         except RayError:
             master = ""  # The first poll fails likewise, and reports it.
-        secret = secrets.token_hex(32)
-        self.members = [options.settings(rank, master, secret) for rank in range(len(requests))]
+        self.members = options.members(master, secrets.token_hex(32))
         self._actors = {member.name: actor for member, actor in zip(self.members, actors, strict=True)}
         # As an argument the secret stays out of the runtime environment, which Ray logs and shows.
         self._calls = {
@@ -146,16 +156,16 @@ class _RayCrew:
             ray.kill(actor)
 
 
-def _place(request: Bundle, group: Any, rank: int) -> Any:
+def _actor(request: Bundle, placement: Any) -> Any:
     custom = dict(request)
     return (
-        ray.remote(Host)
+        ray.remote(WorkerActor)
         .options(
             num_cpus=custom.pop("CPU", 0),
             num_gpus=custom.pop("GPU", 0),
             memory=custom.pop("memory", None),
             resources=custom,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, rank),
+            scheduling_strategy=placement,
         )
         .remote()
     )

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from splitstep._cluster.settings import trainer_name
-from splitstep._launch.blame import Blame, Failure
-from splitstep._launch.events import Crew, Event, Exited, Failed, Output
+from splitstep._cluster.settings import COORDINATOR, trainer_name
+from splitstep._launch.events import Event, Exited, Failed, Output, WorkerGroup
+from splitstep._launch.root_cause import Diagnosis, RootCause
 
 _POLL_SECONDS = 0.1
 # Time to run `finally` blocks and exit handlers; time to save after SIGTERM; time for a kill to act.
@@ -43,7 +43,7 @@ class _Signals:
 
 
 def supervise(
-    start: Callable[[], AbstractContextManager[Crew]],
+    start: Callable[[], AbstractContextManager[WorkerGroup]],
     observer: Observer,
     *,
     max_restarts: int,
@@ -53,8 +53,8 @@ def supervise(
     signals = _Signals()
     restarts = 0
     while True:
-        with start() as crew, signals.caught():
-            failure = _Attempt(crew, observer, signals, freeze_timeout).run()
+        with start() as workers, signals.caught():
+            failure = _Attempt(workers, observer, signals, freeze_timeout).run()
         if failure is not None and failure.traceback:
             lines = failure.traceback.encode(errors="backslashreplace").splitlines()
             observer.show(Output(failure.witness, lines, is_stderr=True))
@@ -72,24 +72,27 @@ def supervise(
 
 
 class _Attempt:
-    def __init__(self, crew: Crew, observer: Observer, signals: _Signals, freeze_timeout: float) -> None:
-        self._crew = crew
+    def __init__(
+        self, workers: WorkerGroup, observer: Observer, signals: _Signals, freeze_timeout: float
+    ) -> None:
+        self._workers = workers
         self._observer = observer
         self._signals = signals
-        self._blame = Blame(len(crew.members), freeze_timeout)
-        self._alive = {member.name for member in crew.members}
-        self._trainers = {member.name for member in crew.members if member.role == "trainer"}
+        self._root_cause = RootCause(len(workers.members), freeze_timeout)
+        self._alive = {member.name for member in workers.members}
+        self._trainers = {member.name for member in workers.members if member.role == "trainer"}
         self._decisive = self._trainers or set(self._alive)
-        self._job_trainers = {trainer_name(index) for index in range(crew.members[0].trainers)}
+        # Rank 0's launcher ends the coordinator as soon as trainer 0 has gone.
+        self._leave_on_signal = {COORDINATOR, *map(trainer_name, range(workers.members[0].trainers))}
         self._obeyed: set[str] = set()
         self._succeeded: set[str] = set()
 
-    def run(self) -> Failure | None:
+    def run(self) -> Diagnosis | None:
         failure = None
         while failure is None and not self._signals.received and self._working():
             self._pump()
             if self._working():
-                failure = self._blame.verdict(time.monotonic(), final=not self._alive)
+                failure = self._root_cause.verdict(time.monotonic(), final=not self._alive)
         if failure is None and self._signals.received:
             failure = self._stop(self._signals.received[0])
         elif failure is not None:
@@ -97,29 +100,29 @@ class _Attempt:
         else:
             self._wait(lambda: bool(self._alive), _GRACE_SECONDS)
         for worker in self._alive:
-            self._crew.signal(worker, signal.SIGKILL)
+            self._workers.signal(worker, signal.SIGKILL)
         self._wait(lambda: bool(self._alive), _KILL_SECONDS)
         return failure
 
-    def _let_trainers_leave(self, failure: Failure) -> None:
+    def _let_trainers_leave(self, failure: Diagnosis) -> None:
         """Those that do not notice the failure are interrupted. SIGTERM would ask them to save."""
-        for worker in self._blame.frozen_since:
-            self._crew.signal(worker, signal.SIGKILL)
+        for worker in self._root_cause.frozen_since:
+            self._workers.signal(worker, signal.SIGKILL)
         leaving = self._trainers | {failure.witness}
         self._wait(lambda: bool(self._alive & leaving), _GRACE_SECONDS)
-        for trainer in (self._alive & self._trainers) - self._blame.failed:
-            self._crew.signal(trainer, signal.SIGINT)
+        for trainer in (self._alive & self._trainers) - self._root_cause.failed:
+            self._workers.signal(trainer, signal.SIGINT)
         self._wait(lambda: bool(self._alive & leaving), _GRACE_SECONDS)
 
     def _working(self) -> bool:
         """A job has succeeded once its trainers have, whatever its servers then make of their leaving."""
         return not self._succeeded >= self._decisive
 
-    def _stop(self, number: int) -> Failure | None:
+    def _stop(self, number: int) -> Diagnosis | None:
         """Pass a signal on to the trainers. Returns what went wrong as they saved, if anything did."""
-        self._blame.forgive(128 + number)  # A signal sent to every process may reach a trainer first.
+        self._root_cause.forgive(128 + number)  # A signal sent to every process may reach a trainer first.
         for trainer in self._trainers:
-            self._crew.signal(trainer, number)
+            self._workers.signal(trainer, number)
         deadline = time.monotonic() + (_SAVE_SECONDS if number == signal.SIGTERM else _GRACE_SECONDS)
         while (
             self._alive & self._decisive
@@ -127,9 +130,9 @@ class _Attempt:
             and signal.SIGINT not in self._signals.received[1:]
         ):
             self._pump(obeying=number)
-            if (failure := self._blame.verdict(time.monotonic())) is not None:
+            if (failure := self._root_cause.verdict(time.monotonic())) is not None:
                 return failure
-        return self._blame.verdict(time.monotonic(), final=True)
+        return self._root_cause.verdict(time.monotonic(), final=True)
 
     def _wait(self, condition: Callable[[], bool], seconds: float) -> None:
         deadline = time.monotonic() + seconds
@@ -137,19 +140,19 @@ class _Attempt:
             self._pump()
 
     def _pump(self, obeying: int | None = None) -> None:
-        for event in self._crew.poll(_POLL_SECONDS):
+        for event in self._workers.poll(_POLL_SECONDS):
             if isinstance(event, Exited):
                 self._alive.discard(event.worker)
-                if event.code == 0 and event.worker not in self._blame.failed:
+                if event.code == 0 and event.worker not in self._root_cause.failed:
                     self._succeeded.add(event.worker)
             if obeying and isinstance(event, Exited | Failed) and self._is_expected(event, obeying):
                 continue
-            self._blame.observe(event, time.monotonic())
+            self._root_cause.observe(event, time.monotonic())
             self._observer.show(event)
 
     def _is_expected(self, event: Exited | Failed, number: int) -> bool:
         """Whether a process ends because of the signal, or because a trainer that got it has ended."""
-        lost_trainer = isinstance(event, Failed) and event.secondary and event.culprit in self._job_trainers
-        if lost_trainer or event.code in (-number, 128 + number):
+        follows = isinstance(event, Failed) and event.secondary and event.culprit in self._leave_on_signal
+        if follows or event.code in (-number, 128 + number):
             self._obeyed.add(event.worker)
         return event.worker in self._obeyed

@@ -16,7 +16,7 @@ import types
 from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 
-from splitstep._cluster import JobError, report, running
+from splitstep._cluster import JobError, report, running, session
 from splitstep._cluster.settings import Settings
 from splitstep.rpc import WorkerLostError
 
@@ -29,15 +29,25 @@ def main(reports: int, argv: list[str]) -> None:
     faulthandler.enable()
     settings = Settings.from_environ()
     with _reporting_failure():
+        if settings.role == "trainer":
+            _train(settings, argv)
+            return
+        # The others must outlast a SIGTERM sent to the whole job, since the trainers save through them.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         if settings.role == "server":
             _serve(settings)
         else:
-            _train(settings, argv)
+            _coordinate(settings)
+
+
+def _coordinate(settings: Settings) -> None:
+    with running(settings):
+        member = session()
+    if member.failure is not None:
+        raise member.failure
 
 
 def _serve(settings: Settings) -> None:
-    # Servers must outlast a SIGTERM sent to the whole job, since the trainers save through them.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     from splitstep._server import serve
 
     report.send("ready", None)

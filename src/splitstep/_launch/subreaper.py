@@ -1,6 +1,6 @@
 """The parent of one process of a job. It sees to it that nothing outlives the launcher.
 
-Run as ``python -I -S keeper.py CONTROL REPORTS COMMAND...``, on the standard library alone. It adopts
+Run as ``python -I -S subreaper.py CONTROL REPORTS COMMAND...``, on the standard library alone. It adopts
 every orphan below it, so a descendant that starts a session of its own is still found. On the socket
 CONTROL it takes signal numbers, and says ``stopped``, ``continued`` and ``exited CODE``. When the
 command ends, or the launcher closes CONTROL or dies, it ends all that is left.
@@ -19,15 +19,15 @@ _PR_SET_CHILD_SUBREAPER = 36
 _ORPHAN_GRACE_SECONDS = 1.0
 
 
-def keep(control: int, reports: int, command: list[str]) -> None:
+def main(control: int, reports: int, command: list[str]) -> None:
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     os.set_inheritable(control, False)
-    keeper = os.getpid()
+    subreaper = os.getpid()
     child = os.fork()
     if child == 0:
         prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-        if os.getppid() != keeper:
+        if os.getppid() != subreaper:
             os._exit(1)
         # A shell starts background commands with SIGINT ignored, and Python would keep that.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -110,4 +110,4 @@ def _children() -> list[int]:
 
 
 if __name__ == "__main__":
-    keep(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
+    main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])

@@ -9,6 +9,7 @@ import signal
 from dataclasses import dataclass
 from enum import IntEnum
 
+from splitstep._cluster.settings import COORDINATOR
 from splitstep._launch.events import Event, Exited, Failed, Frozen
 
 # How long better evidence is awaited after a process's own error, and after a survivor's.
@@ -17,7 +18,7 @@ _HEARSAY_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
-class Failure:
+class Diagnosis:
     """``worker`` is the process at fault, and ``witness`` the one that ``traceback`` is from."""
 
     worker: str
@@ -34,11 +35,11 @@ class _Evidence(IntEnum):
     HEARSAY = 3
 
 
-class Blame:
+class RootCause:
     def __init__(self, workers: int, freeze_timeout: float) -> None:
         self._workers = workers
         self._freeze_timeout = freeze_timeout
-        self._failures: dict[str, tuple[_Evidence, Failure]] = {}
+        self._failures: dict[str, tuple[_Evidence, Diagnosis]] = {}
         self._first_failure = 0.0
         self.frozen_since: dict[str, float] = {}
 
@@ -66,7 +67,7 @@ class Blame:
         """Drops the failures with this exit code, which turns out to have been asked for."""
         self._failures = {worker: entry for worker, entry in self._failures.items() if entry[1].code != code}
 
-    def verdict(self, now: float, *, final: bool = False) -> Failure | None:
+    def verdict(self, now: float, *, final: bool = False) -> Diagnosis | None:
         """The cause of the job's failure, once it is clear. ``final``: no more news will come."""
         frozen = next(iter(self.frozen_since), None)
         if not self._failures:
@@ -81,37 +82,40 @@ class Blame:
             return failure
         return None
 
-    def _rank(self, reporter: str) -> tuple[_Evidence, bool]:
-        """A process's own account goes before that of one who only saw it leave."""
+    def _rank(self, reporter: str) -> tuple[_Evidence, bool, bool]:
+        """A process's own account goes before that of one who saw it leave, and the coordinator's last."""
         evidence, failure = self._failures[reporter]
-        return evidence, failure.worker != reporter and failure.worker in self._failures
+        second_hand = failure.worker != reporter and failure.worker in self._failures
+        return evidence, second_hand, reporter == COORDINATOR
 
-    def _of_freeze(self, worker: str, now: float) -> Failure:
+    def _of_freeze(self, worker: str, now: float) -> Diagnosis:
         seconds = now - self.frozen_since[worker]
-        return Failure(worker, 1, f"{worker} was frozen: a signal stopped it {seconds:.0f} s ago")
+        return Diagnosis(worker, 1, f"{worker} was frozen: a signal stopped it {seconds:.0f} s ago")
 
 
-def _of_exception(event: Failed) -> tuple[_Evidence, Failure]:
+def _of_exception(event: Failed) -> tuple[_Evidence, Diagnosis]:
     if not event.secondary:
         message = f"{event.worker} {event.summary}"
-        return _Evidence.OWN_ERROR, Failure(event.worker, event.code, message, event.traceback, event.worker)
+        return _Evidence.OWN_ERROR, Diagnosis(
+            event.worker, event.code, message, event.traceback, event.worker
+        )
     message = f"{event.worker} gave up: {event.summary}"
     if event.culprit is None:
         # No one else is to blame, so it matters where the script was.
-        return _Evidence.HEARSAY, Failure(event.worker, event.code, message, event.traceback, event.worker)
+        return _Evidence.HEARSAY, Diagnosis(event.worker, event.code, message, event.traceback, event.worker)
     if event.culprit not in event.summary:
         message = f"{event.worker} gave up on {event.culprit}: {event.summary}"
-    return _Evidence.HEARSAY, Failure(event.culprit, event.code, message)
+    return _Evidence.HEARSAY, Diagnosis(event.culprit, event.code, message)
 
 
-def _of_exit(event: Exited) -> tuple[_Evidence, Failure]:
+def _of_exit(event: Exited) -> tuple[_Evidence, Diagnosis]:
     worker, code = event.worker, event.code
     if event.lost is not None:
-        return _Evidence.KILLED, Failure(worker, code, f"{worker} was lost: {event.lost}")
+        return _Evidence.KILLED, Diagnosis(worker, code, f"{worker} was lost: {event.lost}")
     if code > 0:
-        return _Evidence.OWN_ERROR, Failure(worker, code, f"{worker} exited with code {code}")
+        return _Evidence.OWN_ERROR, Diagnosis(worker, code, f"{worker} exited with code {code}")
     name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
     hint = " (if no one killed it, the host ran out of memory)" if -code == signal.SIGKILL else ""
     # Collective libraries abort the survivors of a dead peer.
     evidence = _Evidence.ABORTED if -code == signal.SIGABRT else _Evidence.KILLED
-    return evidence, Failure(worker, 128 - code, f"{worker} was killed by {name}{hint}")
+    return evidence, Diagnosis(worker, 128 - code, f"{worker} was killed by {name}{hint}")
