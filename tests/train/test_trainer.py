@@ -137,7 +137,7 @@ def test_a_bad_batch_is_named_and_changes_nothing(batch, error, message):
         ({"seed": 0.5}, TypeError, "seed must be an int"),
         ({"strategy": ss.Servers}, TypeError, "strategy must be"),
         ({"checkpoint": "folder"}, TypeError, "checkpoint must be a Checkpoint"),
-        ({"lazy": ["table"]}, ValueError, r"'table', which is no table. The params are \['table'\]"),
+        ({"lazy": ["tabel"]}, ValueError, "'tabel', which matches no param. The nearest are 'table'"),
         ({"lazy": "['table']"}, TypeError, "lazy must be True, False or a list"),
         ({"weight": lambda ids: -1}, ValueError, r"weight\(batch\) must be one finite number"),
         ({"weight": lambda ids: ids}, ValueError, r"weight\(batch\) must be one finite number"),

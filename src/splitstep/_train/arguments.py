@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from splitstep._cluster.job import leading_size
+from splitstep._cluster.batches import leading_size
 from splitstep._jax.transpiler.calls import flatten_call, flatten_optimizer_args
 from splitstep._jax.transpiler.leaves import PyTree
 from splitstep._spec.strategies import check_combine

@@ -17,6 +17,7 @@ from splitstep._jax.transpiler.naming import name_of, named
 from splitstep._jax.transpiler.optimizer.split import OptimizerSplit, split_optimizer
 from splitstep._spec.arrays import Array, ArraySpec
 from splitstep._spec.model import ModelSpec
+from splitstep._spec.paths import PathIndex
 
 Lazy = bool | Sequence[str]
 MOST_ROWS = 2**31 - 1  # Start-up programs number rows in 32 bits.
@@ -129,13 +130,11 @@ def _lazy_params(lazy: Lazy, params: TreeSpec, split: OptimizerSplit) -> bool | 
         return lazy
     if not isinstance(lazy, list | tuple | set | frozenset):
         raise TypeError(f"lazy must be True, False or a list of tables' paths, not {lazy!r}.")
-    numbers = {leaf.path: number for number, leaf in enumerate(params.leaves)}
-    for path in lazy:
-        if path not in numbers:
-            raise ValueError(f"lazy lists {path!r}, which is no table. The params are {', '.join(numbers)}.")
-        if numbers[path] in split.whole:
-            raise ValueError(f"lazy lists {path}, which must be updated whole: {split.whole[numbers[path]]}.")
-    return frozenset(numbers[path] for path in lazy)
+    numbers = PathIndex(leaf.path for leaf in params.leaves).select(lazy, "lazy")
+    for number in sorted(numbers & split.whole.keys()):
+        path = params.leaves[number].path
+        raise ValueError(f"lazy lists {path}, which must be updated whole: {split.whole[number]}.")
+    return numbers
 
 
 def start_state(state: PyTree, key: jax.Array) -> tuple[list[Array], TreeSpec]:
