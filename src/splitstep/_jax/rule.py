@@ -20,9 +20,17 @@ from splitstep._tables.store import Store
 
 
 def make_rule(
-    model: Model, layout: Layout, shard: int, dense: frozenset[int], arguments: Sequence[NDArray]
+    model: Model,
+    layout: Layout,
+    shard: int,
+    dense: frozenset[int],
+    arguments: Sequence[NDArray],
+    catch_up: bool = True,
 ) -> "OptaxRule":
-    """The rule for one shard. `dense` are the params that the loss uses whole."""
+    """The rule for one shard. `dense` are the params that the loss uses whole.
+
+    Without `catch_up`, a table whose untouched rows move has all its rows updated at every step.
+    """
     # Replicas must all run the same program, also one that has never traced the loss.
     update = emit_update(model, layout, shard, () if shard == layout.local else dense)
     if shard != layout.local:

@@ -4,7 +4,7 @@ Arrays are numbered: first the params' leaves, then those of the optimizer's sta
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -47,6 +47,11 @@ class Model:
     def trained(self) -> list[int]:
         return self.spec.trained
 
+    @cached_property
+    def frozen(self) -> frozenset[int]:
+        """The params that need no gradient: integer ones, and those that the optimizer never changes."""
+        return self.split.frozen | {p for p, leaf in enumerate(self.params.leaves) if not leaf.inexact}
+
     @property
     def given(self) -> bool:
         """Whether `init` is the params themselves."""
@@ -67,8 +72,20 @@ class Model:
 
     def updated_by_rows(self, param: int) -> bool:
         """Whether, as a table, it is updated on the touched rows alone."""
-        lazy = self.lazy if isinstance(self.lazy, bool) else param in self.lazy
-        return self.stays_put(param) or (lazy and self.divisible(param))
+        return self.stays_put(param) or self.is_lazy(param)
+
+    def is_lazy(self, param: int) -> bool:
+        """Whether `lazy` makes this param's update depart from optax's, when the param is a table."""
+        asked = self.lazy if isinstance(self.lazy, bool) else param in self.lazy
+        return asked and self.divisible(param) and param in self.split.moves_untouched
+
+    def swept_tables(self, tables: Iterable[int]) -> list[int]:
+        """Those of `tables` of which every step updates all the rows, and which `lazy` would spare that."""
+        return [
+            param
+            for param in tables
+            if param not in self.frozen and self.divisible(param) and not self.updated_by_rows(param)
+        ]
 
     def why_swept(self, param: int) -> str:
         """Why an update of this table costs all its rows."""

@@ -28,6 +28,7 @@ class OptimizerSplit:
         homes: Where each leaf of `state` lives.
         whole: The params that cannot be cut by rows, and why.
         moves_untouched: The params, whole ones too, that need all their rows for an exact update, and why.
+        frozen: The params that never change, and whose gradient nothing reads.
         guessed_args: Whether `update` requires keywords of which no example was given.
     """
 
@@ -38,6 +39,7 @@ class OptimizerSplit:
         self.homes: tuple[Home, ...] = steps.rows.homes
         self.whole: Mapping[int, str] = steps.rows.whole
         self.moves_untouched: Mapping[int, str] = untouched.moving
+        self.frozen: frozenset[int] = untouched.frozen
         self.guessed_args = guessed_args
         self._optimizer = optimizer
         self._skeleton = skeleton

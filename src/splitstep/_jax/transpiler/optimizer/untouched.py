@@ -66,9 +66,10 @@ _KEEP_CONSTANTS |= {"reduce_max", "reduce_min", "reduce_and", "reduce_or"}
 
 
 class Untouched(NamedTuple):
-    moving: Mapping[
-        int, str
-    ]  # The params whose untouched rows cannot be shown to be left out safely, and why.
+    """What an update does to the rows that have no gradient."""
+
+    moving: Mapping[int, str]  # The params whose untouched rows cannot safely be left out, and why.
+    frozen: frozenset[int]  # The params that never change, and whose gradient nothing reads.
     counted_in: frozenset[int]  # The reductions to which such rows may give something.
 
 
@@ -104,7 +105,9 @@ def follow_untouched(update: Update, rows: Rows) -> Untouched:
             rows.reductions[value][0].param,
             "the optimizer takes a norm or another statistic that rows with no gradient count in",
         )
-    return Untouched(dict(sorted(reasons.items())), frozenset(counted_in))
+    read = set(update.graph.reaching(update.graph.outputs))
+    frozen = frozenset(p for p, grad in update.grads.items() if p not in reasons and grad not in read)
+    return Untouched(dict(sorted(reasons.items())), frozen, frozenset(counted_in))
 
 
 def _is(fact: _Fact, value: int) -> bool:
