@@ -13,7 +13,7 @@ from pathlib import Path
 
 from splitstep import rpc
 from splitstep.rpc._agent import start_agent
-from splitstep.rpc._rref import Current
+from splitstep.rpc._rref import DefaultAgent
 
 ROOT = Path(__file__).parents[2]
 SECRET = "a secret for tests"
@@ -59,7 +59,7 @@ def processes(directory, world_size, **settings):
         try:
             yield workers
         finally:
-            if Current.agent is not None:
+            if DefaultAgent.agent is not None:
                 rpc.shutdown(graceful=False)
 
 
@@ -79,7 +79,7 @@ def agents(directory, world_size, **settings):
 
 
 def reference_counts():
-    return sum(Current.get().references.counts().values())
+    return sum(DefaultAgent.get().references.counts().values())
 
 
 def wait_for_no_references(*names):

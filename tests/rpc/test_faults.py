@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from splitstep import rpc
-from splitstep.rpc._memory import Segment
-from splitstep.rpc._rref import Current
+from splitstep.rpc._rref import DefaultAgent
+from splitstep.rpc._transport.memory import Segment
 from tests.rpc import work
 from tests.rpc.cluster import ROOT, agents, processes, self_signed, wait_for_no_references, wait_until
 
@@ -23,7 +23,7 @@ from tests.rpc.cluster import ROOT, agents, processes, self_signed, wait_for_no_
 def test_a_killed_callee_is_named_and_the_others_finish(tmp_path, transport):
     with processes(tmp_path, 3, transport=transport) as workers:
         told = rpc.Future()
-        Current.get().on_worker_lost(told.set_result)
+        DefaultAgent.get().on_worker_lost(told.set_result)
         future, rref = rpc.rpc_async(1, work.block, ("a",), timeout=0), rpc.remote(1, work.block, ("a",))
         orphan = rpc.rpc_sync(1, work.fork_sleeper)  # It must not keep its parent's connections open.
         start = time.monotonic()
@@ -114,9 +114,9 @@ def test_a_dead_holders_references_end_but_not_those_it_passed_on(tmp_path, sett
 
 def test_an_injected_failure_of_a_creating_call_surfaces_on_use(tmp_path):
     with processes(tmp_path, 2, seed=0):
-        Current.get().options.drop_calls = 1
+        DefaultAgent.get().options.drop_calls = 1
         rref = rpc.remote(1, work.echo, (rpc.RRef(1),))
-        Current.get().options.drop_calls = 0
+        DefaultAgent.get().options.drop_calls = 0
         for use in (rref.to_here, lambda: rpc.rpc_sync(1, work.fetch, (rref,))):
             with pytest.raises(RuntimeError, match="dropped a message to 'w1'"):
                 use()
@@ -163,7 +163,7 @@ def test_interrupted_encryption_ends_the_connection_at_once(tmp_path, monkeypatc
         rpc.rpc_async(1, work.echo).wait()
         earlier = rpc.rpc_async(1, work.block, ("a",), timeout=30)
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Current.get().group.find(1).pipeline.stream, "_seal", interrupted)
+            patch.setattr(DefaultAgent.get().group.find(1).pipeline.stream, "_seal", interrupted)
             rpc.rpc_async(1, work.echo, timeout=0)
         with pytest.raises(rpc.WorkerLostError, match="w1"):
             earlier.wait()
@@ -183,13 +183,13 @@ def test_a_connection_that_cannot_be_opened_fails_only_its_calls(tmp_path, monke
 
 
 def test_calls_past_the_limits_are_refused_and_the_rest_finish(tmp_path, monkeypatch):
-    monkeypatch.setattr("splitstep.rpc._callee.MAX_RUNNING", 3)
+    monkeypatch.setattr("splitstep.rpc._calls.callee.MAX_RUNNING", 3)
     key = str(tmp_path)
     with agents(tmp_path, 2) as (first, _):
         futures = [first.rpc_async(1, work.block, (key, number)) for number in range(5)]
         with pytest.raises(RuntimeError, match="'w1' is running 3 calls at once"):
             futures.pop().wait()
-        monkeypatch.setattr("splitstep.rpc._caller.MAX_PENDING", 4)
+        monkeypatch.setattr("splitstep.rpc._calls.caller.MAX_PENDING", 4)
         with pytest.raises(RuntimeError, match="4 calls are unanswered"):
             first.rpc_async(1, work.echo)
         work.release(key)

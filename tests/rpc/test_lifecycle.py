@@ -7,13 +7,13 @@ import sys
 import textwrap
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
 from splitstep import rpc
 from splitstep.rpc import backend_registry
-from splitstep.rpc._agent import start_agent
+from splitstep.rpc._agent import Deferred, current_agent, start_agent
 from tests.rpc import work
 from tests.rpc.cluster import ROOT, SECRET, agents, free_port, join, processes, wait_until
 
@@ -146,7 +146,7 @@ def test_workers_join_and_leave_at_will(tmp_path, scheme):
     assert slow.wait() == "drained"
     with pytest.raises(rpc.WorkerLostError, match="'w2'"):
         owned.to_here()
-    wait_until(lambda: second._door._keeper or third._door._keeper)
+    wait_until(lambda: second._rendezvous_server._hosting or third._rendezvous_server._hosting)
     again = enter(2)
     assert [info.name for info in again.get_worker_infos()] == ["w0", "w1", "w2"]
     assert second.rpc_sync("w2", abs, (-1,)) == again.rpc_sync("w1", abs, (-1,)) == 1
@@ -159,8 +159,35 @@ def test_workers_join_and_leave_at_will(tmp_path, scheme):
     assert [[error.worker for error in agent.shutdown()] for agent in (second, again)] == [["w1"]] * 2
 
 
+def served():
+    service = current_agent().service
+    return Deferred(service) if isinstance(service, Future) else service
+
+
+def test_a_newcomer_takes_the_name_and_rank_of_a_lost_worker(tmp_path):
+    def enter(rank, service):
+        method = f"file://{tmp_path}/meet"
+        return start_agent(f"w{rank}", rank, None, service=service, init_method=method, secret=SECRET)
+
+    later = Future()
+    host, bystander, replaced = enter(0, later), enter(1, "bystander"), enter(2, 0)
+    for incarnation in range(1, 4):
+        assert host.rpc_sync("w2", served) == bystander.rpc_async(2, served).wait() == incarnation - 1
+        replaced.shutdown(graceful=False)
+        replaced = enter(2, incarnation)
+        assert replaced.rpc_sync("w1", served) == "bystander"
+    answer = replaced.rpc_async("w0", served)
+    later.set_result("host")
+    assert answer.wait() == "host"
+    assert [error.worker for error in host.group.lost] == ["w2"] * 3
+    for agent in (replaced, bystander, host):
+        agent.shutdown()
+    with pytest.raises(RuntimeError, match="this thread runs none"):
+        current_agent()
+
+
 def test_a_join_that_cannot_succeed_says_why(tmp_path, monkeypatch):
-    monkeypatch.setattr("splitstep.rpc._door._HANDOVER_SECONDS", 0.05)
+    monkeypatch.setattr("splitstep.rpc._membership.joining._HANDOVER_SECONDS", 0.05)
     settings = {"init_method": f"file://{tmp_path}/meet", "secret": SECRET}
     with pytest.raises(rpc.RpcTimeoutError, match=r"join_timeout.*rank 0 has not arrived"):
         start_agent("b", 1, 2, join_timeout=0.1, **settings)

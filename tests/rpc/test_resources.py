@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from splitstep import rpc
-from splitstep.rpc import _memory
 from splitstep.rpc._threads import Threads
+from splitstep.rpc._transport import memory
 from tests.rpc import work
 from tests.rpc.cluster import agents, processes, wait_for_no_references, wait_until
 
@@ -18,7 +18,7 @@ from tests.rpc.cluster import agents, processes, wait_for_no_references, wait_un
 def usage():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # glibc keeps freed memory in an arena for each thread that ran.
-    _memory.IDLE_SECONDS = 0.1
+    memory.IDLE_SECONDS = 0.1
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return np.array(
         [pages * os.sysconf("SC_PAGE_SIZE"), len(os.listdir("/proc/self/fd")), len(gc.get_objects())]
@@ -61,12 +61,12 @@ def test_an_rref_goes_to_its_owner_in_no_extra_message(tmp_path):
 
 @pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="This build of Python has no shared memory.")
 def test_idle_shared_memory_is_returned(monkeypatch):
-    pool = _memory.SharedPool()
+    pool = memory.SharedPool()
     _, segment, descriptor = pool.take(1 << 20)
     try:
         segment.write([np.ones(1 << 20, np.uint8)], 1 << 20, Threads("test"))
         block = segment.lend()[: 1 << 20]
-        monkeypatch.setattr(_memory, "IDLE_SECONDS", 0)
+        monkeypatch.setattr(memory, "IDLE_SECONDS", 0)
         pool.trim()
         assert block.all()
         del block

@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 
 from splitstep import rpc
-from splitstep.rpc import _handshake, _network
 from splitstep.rpc._agent import start_agent
-from splitstep.rpc._channel import CALL, GROUP, HEADER, Channel, Traffic
 from splitstep.rpc._errors import RefusedError
-from splitstep.rpc._memory import PrivatePool
-from splitstep.rpc._stream import Stream
 from splitstep.rpc._threads import Threads
+from splitstep.rpc._transport import handshake, network
+from splitstep.rpc._transport.channel import CALL, GROUP, HEADER, Channel, MessageStats
+from splitstep.rpc._transport.memory import PrivatePool
+from splitstep.rpc._transport.stream import Stream
 from tests.rpc.cluster import SECRET, agents, free_port, self_signed
 
 
@@ -30,7 +30,7 @@ def agent(tmp_path):
 
 
 def connect(agent):
-    address = agent.group.me.card.address
+    address = agent.group.me.details.address
     return socket.create_connection((address.host, address.port), timeout=30)
 
 
@@ -69,7 +69,7 @@ def test_strangers_are_refused_before_anything_is_unpickled(agent, tmp_path):
 
     body = pickle.dumps(Canary())
     frame = HEADER.pack(GROUP, 0, False, 0, 0, 0, len(body)) + body
-    greeting = _handshake.GREETING.pack(_handshake.MAGIC, _handshake.VERSION, bytes(32))
+    greeting = handshake.GREETING.pack(handshake.MAGIC, handshake.VERSION, bytes(32))
     for data in (b"GET / HTTP/1.1\r\n\r\n", frame, greeting + frame, greeting + bytes(32) + frame):
         with connect(agent) as sock:
             sock.sendall(data)
@@ -78,8 +78,8 @@ def test_strangers_are_refused_before_anything_is_unpickled(agent, tmp_path):
 
 
 def test_silent_strangers_get_a_few_seconds_and_cannot_crowd_out_members(agent, monkeypatch):
-    monkeypatch.setattr(_network, "MAX_STRANGERS", 4)
-    monkeypatch.setattr(_network, "HANDSHAKE_SECONDS", 0.5)
+    monkeypatch.setattr(network, "MAX_UNAUTHENTICATED", 4)
+    monkeypatch.setattr(network, "HANDSHAKE_SECONDS", 0.5)
     with contextlib.ExitStack() as stack:
         silent = [stack.enter_context(connect(agent)) for _ in range(12)]
         assert agent.rpc_async(0, abs, (-2,)).wait() == 2
@@ -119,7 +119,7 @@ def test_a_misconfigured_worker_is_refused_and_the_job_goes_on(tmp_path, mistake
 def test_a_proof_made_for_another_address_is_refused(agent):
     def forward(proxy):
         with proxy.accept()[0] as near, connect(agent) as far:
-            for size in (_handshake.GREETING.size, 32):
+            for size in (handshake.GREETING.size, 32):
                 far.sendall(near.recv(size, socket.MSG_WAITALL))
                 near.sendall(far.recv(size, socket.MSG_WAITALL))
 
@@ -129,43 +129,43 @@ def test_a_proof_made_for_another_address_is_refused(agent):
             socket.create_connection(proxy.getsockname()) as sock,
             pytest.raises(RefusedError, match="proxy"),
         ):
-            _handshake.greet(Stream(sock, Threads("test")), SECRET.encode(), time.monotonic() + 30)
+            handshake.greet(Stream(sock, Threads("test")), SECRET.encode(), time.monotonic() + 30)
         forwarding.result()
 
 
 def test_the_listener_must_prove_itself_too():
-    greeting = _handshake.GREETING.pack(_handshake.MAGIC, _handshake.VERSION, bytes(32))
+    greeting = handshake.GREETING.pack(handshake.MAGIC, handshake.VERSION, bytes(32))
     with stream_of(greeting + b"x" * 32) as stream, pytest.raises(RefusedError, match="another secret"):
-        _handshake.greet(stream, b"secret", time.monotonic() + 30)
+        handshake.greet(stream, b"secret", time.monotonic() + 30)
 
 
 def test_another_protocol_version_is_named():
-    greeting = _handshake.GREETING.pack(_handshake.MAGIC, 99, bytes(32))
+    greeting = handshake.GREETING.pack(handshake.MAGIC, 99, bytes(32))
     with stream_of(greeting) as stream, pytest.raises(RefusedError, match="version 99"):
-        _handshake.greet(stream, b"secret", time.monotonic() + 30)
+        handshake.greet(stream, b"secret", time.monotonic() + 30)
 
 
 def test_where_the_secret_comes_from(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     monkeypatch.delenv("SPLITSTEP_SECRET", raising=False)
     with pytest.raises(RuntimeError, match="Set SPLITSTEP_SECRET"):
-        _handshake.find_secret(None, loopback=False)
+        handshake.find_secret(None, loopback=False)
     with ThreadPoolExecutor(8) as pool:
-        [made] = set(pool.map(lambda _: _handshake.find_secret(None, loopback=True), range(8)))
-    assert _handshake.find_secret(None, loopback=False) == made
+        [made] = set(pool.map(lambda _: handshake.find_secret(None, loopback=True), range(8)))
+    assert handshake.find_secret(None, loopback=False) == made
     (tmp_path / "splitstep/secret").chmod(0o644)
     with pytest.raises(RuntimeError, match="chmod 600"):
-        _handshake.find_secret(None, loopback=True)
+        handshake.find_secret(None, loopback=True)
     monkeypatch.setenv("SPLITSTEP_SECRET", "variable")
-    assert [_handshake.find_secret(given, False) for given in (None, "option")] == [b"variable", b"option"]
+    assert [handshake.find_secret(given, False) for given in (None, "option")] == [b"variable", b"option"]
     assert "hidden" not in repr(rpc.SocketBackendOptions(secret="hidden"))
 
 
-@pytest.mark.parametrize("side", [_handshake.greet, _handshake.challenge])
+@pytest.mark.parametrize("side", [handshake.greet, handshake.challenge])
 def test_fuzzed_and_replayed_handshakes_are_refused(side):
     chance = random.Random(0)
-    greeting = _handshake._greeting()
-    recorded = greeting + _handshake._proof(b"secret", b"dialler", greeting, _handshake._greeting())
+    greeting = handshake._greeting()
+    recorded = greeting + handshake._proof(b"secret", b"dialler", greeting, handshake._greeting())
     for data in [recorded, *(mutate(chance, recorded) for _ in range(1000))]:
         with stream_of(data) as stream, pytest.raises((RefusedError, ConnectionError)):
             side(stream, b"secret", time.monotonic() + 30)
@@ -173,7 +173,7 @@ def test_fuzzed_and_replayed_handshakes_are_refused(side):
 
 def test_fuzzed_frames_are_parsed_or_refused():
     def channel(stream):
-        return Channel(stream, PrivatePool(), Traffic(), 1 << 20)
+        return Channel(stream, PrivatePool(), MessageStats(), 1 << 20)
 
     frames = [(CALL, 1, b"meta", b"body", [np.arange(70, dtype=np.uint8)] * 2), (CALL, 2, b"", b"small", [])]
     near, far = socket.socketpair()

@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from splitstep.rpc._stream import Stream
 from splitstep.rpc._threads import Threads
+from splitstep.rpc._transport.stream import Stream
 
 DATA = random.Random(0).randbytes(64 << 20)
 

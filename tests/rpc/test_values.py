@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 from splitstep import rpc
-from splitstep.rpc import _pickling
 from splitstep.rpc._agent import Agent
 from splitstep.rpc._hooks import Hooks
+from splitstep.rpc._serialization import pickling
 from tests.rpc import work
 from tests.rpc.cluster import SECRET, agents, wait_until
 
@@ -138,9 +138,9 @@ def test_the_collector_never_sees_freed_objects_in_a_pickler():
         def __reduce__(self):
             return abs, (Temporary(),)
 
-    seen, pickler = [], _pickling._Pickler()
-    _pickling._spare_picklers.append(pickler)
-    _pickling.dumps(Maker())
+    seen, pickler = [], pickling._Pickler()
+    pickling._spare_picklers.append(pickler)
+    pickling.dumps(Maker())
     assert seen == [False]
 
 

@@ -102,7 +102,7 @@ def master_address(place: Place, asked: str | None) -> str:
 
 def job_secret(place: Place) -> str:
     """From SPLITSTEP_SECRET, or else from the key in the home folder, which clusters share."""
-    from splitstep.rpc._handshake import find_secret  # It loads NumPy, which no other launch needs.
+    from splitstep.rpc._transport.handshake import find_secret  # It loads NumPy, which no other launch needs.
 
     try:
         key = find_secret(None, True)

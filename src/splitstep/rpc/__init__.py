@@ -1,6 +1,19 @@
 """Remote calls and remote references, with the names and meanings of `torch.distributed.rpc`.
 
 Importing this loads neither JAX nor PyTorch. docs/rpc.md is the manual.
+
+| Module | Its job |
+|---|---|
+| `_api` | `init_rpc`, `rpc_sync` and the other functions, which act on the default agent |
+| `_agent` | One worker of one group. It assembles the four packages below |
+| `_calls` | Requests, replies and reference counting |
+| `_membership` | Joining, losing workers and leaving |
+| `_serialization` | Values and exceptions as bytes |
+| `_transport` | Frames on sockets and in shared memory |
+| `_rref`, `_future`, `functions` | `RRef`, `Future` and `async_execution` |
+| `_options`, `_errors`, `backend_registry` | Options, errors and backends |
+| `_hooks` | Where the PyTorch layer changes an agent's behaviour |
+| `_threads` | An agent's thread pool |
 """
 
 from . import backend_registry, functions

@@ -10,24 +10,26 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ._callee import Callee
-from ._caller import Caller
-from ._channel import CREATE, Channel, Traffic
-from ._codec import Codec
-from ._door import Door
+from ._calls.callee import Callee, Deferred, serving
+from ._calls.caller import Caller
+from ._calls.codec import Codec
+from ._calls.ref_counter import Id
+from ._calls.references import Fork, OwnedValue, References
 from ._errors import WorkerLostError
-from ._failure import Failure
 from ._future import Future
-from ._group import Group
 from ._hooks import Hooks
-from ._ledger import Id
-from ._network import Network
+from ._membership.group import Group
+from ._membership.joining import RendezvousServer
+from ._membership.peer import Peer, PeerInfo, receive_control, send_control
+from ._membership.rendezvous import Rendezvous, rendezvous_at
 from ._options import UNSET_TIMEOUT, SocketBackendOptions, WorkerInfo, limit_of
-from ._peer import Card, Peer, hear, say
-from ._references import Fork, References, Slot
-from ._rendezvous import Rendezvous, rendezvous_at
 from ._rref import RRef, creation_error
+from ._serialization.failure import RemoteFailure
 from ._threads import Threads
+from ._transport.channel import CREATE, Channel, MessageStats
+from ._transport.network import Network
+
+__all__ = ["Agent", "Deferred", "Keywords", "current_agent", "start_agent"]
 
 To = str | int | WorkerInfo | Peer
 Keywords = Mapping[str, Any] | None
@@ -37,7 +39,9 @@ _THREAD_PATIENCE = 0.5
 
 
 class Agent:
-    """Constructing one joins the group. It answers calls once `serve` has been called."""
+    """A worker's end of an RPC group. Constructing one joins the group; `serve` starts answering calls."""
+
+    service: Any = None  # What this worker offers. The functions that it runs find it by `current_agent()`.
 
     def __init__(
         self,
@@ -63,20 +67,20 @@ class Agent:
         self.threads = threads = Threads(f"splitstep-rpc-{name}")
         self._network = network = Network(options, rendezvous.host, threads)
         uid = secrets.randbits(63 - _RANK_BITS) << _RANK_BITS | self.info.id
-        card = Card(self.info, uid, network.open(self._welcome), options.max_message_bytes)
-        self.group = group = Group(card, world_size, options.failure_timeout, threads)
+        member = PeerInfo(self.info, uid, network.open(self._on_connection), options.max_message_bytes)
+        self.group = group = Group(member, world_size, options.failure_timeout, threads)
         self.references = References(group, lambda peer, batch: self.caller.post_notes(peer, batch))
         codec = Codec(self.references, self.hooks, options.max_message_bytes, self._rref_of)
         self.caller = Caller(group, network, codec, self.hooks, threads)
         self.callee = Callee(self, name, codec, self.references, self.hooks, threads)
-        self._door = Door(group, network, rendezvous)
+        self._rendezvous_server = RendezvousServer(group, network, rendezvous)
         group.on_gone = self._worker_gone
         group.on_leaving = functools.partial(self.caller.drain, math.inf)
         self._built.set()
         try:
             for loop in (self.caller.keep_time, self.callee.watch, self.references.deliver):
                 threads.run(loop)
-            self._door.join(limit_of(options.join_timeout))
+            self._rendezvous_server.join(limit_of(options.join_timeout))
         except BaseException:
             self._close(graceful=False)
             raise
@@ -133,7 +137,7 @@ class Agent:
         """Call back, on a thread of its own, for each worker that is or has been lost."""
         self.group.watch(callback)
 
-    def traffic(self) -> Traffic:
+    def traffic(self) -> MessageStats:
         """Messages and bytes so far, with those in shared memory."""
         return dataclasses.replace(self._network.traffic)
 
@@ -148,7 +152,7 @@ class Agent:
                     self.group.withdraw(deadline)
                     self.caller.drain(deadline)
                 else:
-                    self._door.close()
+                    self._rendezvous_server.close()
                     self.group.wait_for_quiet(self.caller.drain, deadline)
                 drained = True
         finally:
@@ -164,32 +168,32 @@ class Agent:
             return peer
         return to if isinstance(to, Peer) else self.group.find(to)
 
-    def _rref_of(self, claim: Slot | Fork, owner: WorkerInfo) -> RRef[Any]:
+    def _rref_of(self, claim: OwnedValue | Fork, owner: WorkerInfo) -> RRef[Any]:
         rref: RRef[Any] = object.__new__(self._rref_type)
         rref._agent, rref._claim, rref._owner = self, claim, owner
         return rref
 
-    def _created(self, creation: Future[Any], claim: Slot | Fork) -> None:
+    def _created(self, creation: Future[Any], claim: OwnedValue | Fork) -> None:
         """However a creating call fails, its owner learns of it, and so does every user of the value."""
         if creation._error is not None:
-            failure = Failure.of(creation_error(creation._error), self.info.name)
-            if isinstance(claim, Slot):
+            failure = RemoteFailure.of(creation_error(creation._error), self.info.name)
+            if isinstance(claim, OwnedValue):
                 claim.fail(failure)
             else:
                 self.references.report_failed(claim, failure)
 
-    def _welcome(self, channel: Channel) -> None:
+    def _on_connection(self, channel: Channel) -> None:
         self._built.wait()
-        traffic, channel.traffic = channel.traffic, Traffic()
-        purpose, *details = hear(channel, math.inf)
-        if purpose == "knock":
-            self._door.answer(channel, *details)
+        traffic, channel.traffic = channel.traffic, MessageStats()
+        purpose, *details = receive_control(channel, math.inf)
+        if purpose == "join":
+            self._rendezvous_server.answer(channel, *details)
         elif details[0] != self.group.me.uid:  # It means a worker that had this address before.
-            say(channel, "unknown")
+            send_control(channel, "unknown")
             channel.close()
         elif purpose == "link":
             with self.group.changed:
-                say(channel, "linked")
+                send_control(channel, "linked")
                 self.group.add(details[1], channel)
         else:
             self._serving.wait()
@@ -204,13 +208,13 @@ class Agent:
         self.caller.worker_gone(peer)
         self.references.worker_gone(peer)
         if self.group.world_size is None and not self.group.closed:
-            self._door.succeed()
+            self._rendezvous_server.succeed()
 
     def _close(self, graceful: bool) -> None:
         with self._closing:
             if self.group.closed:
                 return
-            self._door.close()
+            self._rendezvous_server.close()
             self.group.close(graceful)
             self._network.close()
             self.references.close()
@@ -235,8 +239,24 @@ def _request(func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     return func, args, kwargs
 
 
-def start_agent(name: str, rank: int, world_size: int | None, **options: Any) -> Agent:
-    """Join a group with an agent that `init_rpc` knows nothing of. Keywords are `SocketBackendOptions`."""
+def current_agent() -> Agent:
+    """Return the agent whose request this thread is running."""
+    agent: Agent | None = serving.agent
+    if agent is None:
+        raise RuntimeError(
+            "current_agent() is for functions that are called by RPC, and this thread runs none."
+        )
+    return agent
+
+
+def start_agent(
+    name: str, rank: int, world_size: int | None, *, service: Any = None, **options: Any
+) -> Agent:
+    """Join a group with an agent that `init_rpc` knows nothing of.
+
+    `service` is in place before the first call is served. Other keywords are `SocketBackendOptions`.
+    """
     agent = Agent(name, rank, world_size, SocketBackendOptions(**options))
+    agent.service = service
     agent.serve()
     return agent

@@ -9,9 +9,9 @@ from . import backend_registry
 from ._agent import Keywords
 from ._errors import WorkerLostError
 from ._future import Future
+from ._membership.rendezvous import place_in_group
 from ._options import UNSET_TIMEOUT, RpcBackendOptions, WorkerInfo
-from ._rendezvous import place_in_group
-from ._rref import Current, RRef
+from ._rref import DefaultAgent, RRef
 from ._threads import log
 from .backend_registry import BackendType
 
@@ -19,7 +19,7 @@ _starting = threading.Lock()
 
 
 def _forget_parents_agent() -> None:
-    Current.agent = None
+    DefaultAgent.agent = None
 
 
 os.register_at_fork(after_in_child=_forget_parents_agent)
@@ -42,7 +42,7 @@ def init_rpc(
         raise TypeError("Argument rpc_backend_options must be an instance of RpcBackendOptions.")
     backend = backend or _infer_backend(rpc_backend_options)
     with _starting:
-        if Current.agent is not None:
+        if DefaultAgent.agent is not None:
             raise RuntimeError("RPC is already initialized. Call shutdown() before init_rpc().")
         rank, world_size = place_in_group(rpc_backend_options.init_method, rank, world_size)
         agent = backend_registry.init_backend(
@@ -53,7 +53,7 @@ def init_rpc(
             world_size=world_size,
             rpc_backend_options=rpc_backend_options,
         )
-        Current.agent = agent
+        DefaultAgent.agent = agent
         agent.serve()  # Only now, since the first call to arrive may itself use RPC.
 
 
@@ -75,11 +75,11 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     afterwards raise `WorkerLostError` if any worker was lost. In a dynamic group, wait only for the calls
     from and to this worker. RPC is shut down when this returns or raises.
     """
-    agent = Current.get()
+    agent = DefaultAgent.get()
     try:
         lost = agent.shutdown(graceful, timeout)
     finally:
-        Current.agent = None
+        DefaultAgent.agent = None
     if lost and graceful:
         others = "".join(f"; so was {error.worker!r}" for error in lost[1:])
         report = WorkerLostError(lost[0].worker, lost[0].reason + others)
@@ -96,7 +96,9 @@ def rpc_sync(
     timeout: float = UNSET_TIMEOUT,
 ) -> Any:
     """Run `func(*args, **kwargs)` on a worker, and return its result. `timeout` is in seconds, 0 for none."""
-    return (Current.agent or Current.get()).rpc_sync(to, func, () if args is None else args, kwargs, timeout)
+    return (DefaultAgent.agent or DefaultAgent.get()).rpc_sync(
+        to, func, () if args is None else args, kwargs, timeout
+    )
 
 
 def rpc_async(
@@ -107,7 +109,9 @@ def rpc_async(
     timeout: float = UNSET_TIMEOUT,
 ) -> Future[Any]:
     """Like `rpc_sync`, but return a future at once. The arguments have been copied by then."""
-    return (Current.agent or Current.get()).rpc_async(to, func, () if args is None else args, kwargs, timeout)
+    return (DefaultAgent.agent or DefaultAgent.get()).rpc_async(
+        to, func, () if args is None else args, kwargs, timeout
+    )
 
 
 def remote(
@@ -118,14 +122,16 @@ def remote(
     timeout: float = UNSET_TIMEOUT,
 ) -> RRef[Any]:
     """Like `rpc_async`, but leave the result on the worker and return a reference to it."""
-    return (Current.agent or Current.get()).remote(to, func, () if args is None else args, kwargs, timeout)
+    return (DefaultAgent.agent or DefaultAgent.get()).remote(
+        to, func, () if args is None else args, kwargs, timeout
+    )
 
 
 def get_worker_info(worker_name: str | None = None) -> WorkerInfo:
     """The name and rank of a worker, by default this one."""
-    return Current.get().get_worker_info(worker_name)
+    return DefaultAgent.get().get_worker_info(worker_name)
 
 
 def get_rpc_timeout() -> float:
     """The default timeout of calls, in seconds."""
-    return Current.get().options.rpc_timeout
+    return DefaultAgent.get().options.rpc_timeout

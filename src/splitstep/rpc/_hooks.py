@@ -4,11 +4,11 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from ._options import WorkerInfo
-from ._pickling import Reducer
+from ._serialization.pickling import Reducer
 
 if TYPE_CHECKING:
-    from ._failure import Failure
     from ._rref import RRef
+    from ._serialization.failure import RemoteFailure
 
 
 class Hooks:
@@ -32,9 +32,9 @@ class Hooks:
         """Active while a request is unpickled and its function runs."""
         return nullcontext()
 
-    def raised(self, failure: "Failure") -> None:
+    def raised(self, failure: "RemoteFailure") -> None:
         """Called on the worker where a request failed, before the reply."""
 
-    def error(self, failure: "Failure") -> BaseException:
+    def error(self, failure: "RemoteFailure") -> BaseException:
         """The exception to raise here for one that was raised on a worker."""
         return failure.rebuild()

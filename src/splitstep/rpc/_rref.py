@@ -6,15 +6,15 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
-from ._callee import ASYNC_MARK, Deferred, serving
+from ._calls.callee import ASYNC_MARK, Deferred, serving
+from ._calls.ref_counter import Id
+from ._calls.references import Fork, OwnedValue, References
 from ._errors import RpcTimeoutError, WorkerLostError
-from ._failure import Failure, Relayed
 from ._future import Future
-from ._ledger import Id
+from ._membership.peer import Peer
 from ._options import UNSET_TIMEOUT, WorkerInfo
-from ._peer import Peer
-from ._pickling import Reference
-from ._references import Fork, References, Slot
+from ._serialization.failure import Relayed, RemoteFailure
+from ._serialization.pickling import Reference
 
 if TYPE_CHECKING:
     from ._agent import Agent
@@ -24,7 +24,7 @@ T = TypeVar("T")
 _CONFIRM_SECONDS = 1.0
 
 
-class Current:
+class DefaultAgent:
     """The agent that `init_rpc` started."""
 
     agent: "Agent | None" = None
@@ -43,12 +43,12 @@ class RRef(Reference, Generic[T]):
     """
 
     _agent: "Agent"
-    _claim: Slot | Fork
+    _claim: OwnedValue | Fork
     _owner: WorkerInfo
     _creation: Future[Any] | None = None  # On the worker that called `remote`.
 
     def __init__(self, value: T, type_hint: Any = None) -> None:
-        self._agent = serving.agent or Current.get()
+        self._agent = serving.agent or DefaultAgent.get()
         self._owner = self._agent.info
         self._claim = self._agent.references.new_slot()
         self._claim._settle(value, None)
@@ -63,11 +63,11 @@ class RRef(Reference, Generic[T]):
 
     def is_owner(self) -> bool:
         """Whether this worker has the value."""
-        return type(self._claim) is Slot
+        return type(self._claim) is OwnedValue
 
     def confirmed_by_owner(self) -> bool:
         """Whether the owner knows of this reference. It waits up to a second for one that was passed here."""
-        if isinstance(self._claim, Slot):
+        if isinstance(self._claim, OwnedValue):
             return True
         if self._creation is not None:
             return self._creation.done() and self._creation._error is None
@@ -75,7 +75,7 @@ class RRef(Reference, Generic[T]):
 
     def local_value(self) -> T:
         """The value itself, on its owner. It waits while the value is being made."""
-        if not isinstance(self._claim, Slot):
+        if not isinstance(self._claim, OwnedValue):
             raise RuntimeError(
                 f"For {self}, can't call localValue() on user {self._agent.info}. "
                 f"Call it on owner {self._owner}, or call to_here() for a copy."
@@ -86,7 +86,7 @@ class RRef(Reference, Generic[T]):
         """A copy of the value, or on its owner the value itself. A timeout leaves the RRef usable."""
         agent, creation = self._agent, self._creation
         limit = agent.limit(timeout)
-        if isinstance(self._claim, Slot):
+        if isinstance(self._claim, OwnedValue):
             return self._own_value(self._claim, limit)
         owner = self._find_owner("call to_here() on it")
         request = to_here, (self._claim.id,), None
@@ -116,7 +116,7 @@ class RRef(Reference, Generic[T]):
 
     def __repr__(self) -> str:
         claim, name = self._claim, self._agent.id_text
-        if isinstance(claim, Slot):
+        if isinstance(claim, OwnedValue):
             return f"OwnerRRef({name(claim.id)})"
         return f"UserRRef(rref_id={name(claim.id)}, fork_id={name(claim.fork_id)})"
 
@@ -126,12 +126,12 @@ class RRef(Reference, Generic[T]):
             "Can not pickle rref in python pickler: an RRef can only travel in a call or a result."
         )
 
-    def _own_value(self, slot: Slot, limit: float) -> T:
+    def _own_value(self, slot: OwnedValue, limit: float) -> T:
         if not slot._done and not slot._wait(limit):
             raise RpcTimeoutError(
                 f"to_here() timed out after {limit:g} s: {self._owner.name!r} is still making the value."
             )
-        if type(slot._value) is Failure:
+        if type(slot._value) is RemoteFailure:
             raise self._agent.hooks.error(slot._value)
         value: T = slot._value
         return value
@@ -140,7 +140,7 @@ class RRef(Reference, Generic[T]):
         self._check_open(action)
         self._check_creation()
         claim, group = self._claim, self._agent.group
-        if isinstance(claim, Slot):
+        if isinstance(claim, OwnedValue):
             return group.me
         if (peer := group.members.get(claim.owner)) is None:
             last = group.directory.get(self._owner.name)
@@ -173,10 +173,10 @@ def creation_error(error: BaseException) -> BaseException:
 def to_here(target: "RRef[Any] | Id") -> Any:
     """Runs on the owner. A caller that keeps its fork until the reply need only send the value's id."""
     slot = target._claim if isinstance(target, RRef) else serving.agent.references.find_slot(target)
-    assert isinstance(slot, Slot)
+    assert isinstance(slot, OwnedValue)
     if not slot._done:
         slot._wait(math.inf)
-    if type(slot._value) is Failure:
+    if type(slot._value) is RemoteFailure:
         raise Relayed(slot._value)
     return slot._value
 

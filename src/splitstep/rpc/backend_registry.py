@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ._agent import Agent
-from ._faults import inject_faults
+from ._calls.faults import inject_faults
 from ._options import DEFAULT_TIMEOUT, FaultyBackendOptions, SocketBackendOptions
 
 __all__ = [

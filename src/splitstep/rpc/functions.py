@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from ._callee import ASYNC_MARK
+from ._calls.callee import ASYNC_MARK
 
 __all__ = ["async_execution"]
 

@@ -6,7 +6,7 @@ import torch
 
 from splitstep import rpc
 from splitstep.rpc._agent import Agent
-from splitstep.rpc._rref import Current
+from splitstep.rpc._rref import DefaultAgent
 
 from ._hooks import TorchHooks
 from ._options import TensorPipeRpcBackendOptions
@@ -63,7 +63,7 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
 
     Raises `WorkerLostError` afterwards if a worker was lost. RPC is shut down either way.
     """
-    hooks = Current.get().hooks
+    hooks = DefaultAgent.get().hooks
     try:
         rpc.shutdown(graceful, timeout)
     finally:

@@ -29,7 +29,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from splitstep.rpc import Future, RpcTimeoutError
-from splitstep.rpc._rref import Current
+from splitstep.rpc._rref import DefaultAgent
 
 from . import _gradients
 from ._calls import call_all
@@ -105,7 +105,7 @@ class Pass:
         self._context = context
         self._id = pass_id
         self._retain_graph = retain_graph
-        self._agent = Current.get()
+        self._agent = DefaultAgent.get()
         self._roots: list[Tensor] = []
         self._nodes: set[Any] = set()
         self._leaves: dict[Tensor, Any] = {}  # Each with the node that accumulates its gradient.
@@ -240,7 +240,7 @@ class Pass:
 
 
 def run_backward(context: Context, roots: Sequence[Tensor], retain_graph: bool) -> None:
-    agent, here = Current.get(), contexts()
+    agent, here = DefaultAgent.get(), contexts()
     pass_id = here.new_id()
     mine = context.passes[pass_id] = Pass(context, pass_id, here.name, retain_graph)
     others: set[str] = set()

@@ -9,7 +9,7 @@ from torch.futures import Future
 from splitstep.rpc import WorkerInfo
 from splitstep.rpc._agent import Keywords
 from splitstep.rpc._options import UNSET_TIMEOUT
-from splitstep.rpc._rref import Current
+from splitstep.rpc._rref import DefaultAgent
 
 from ._futures import future_of
 from ._unsupported import refuse_legacy_profiler
@@ -28,7 +28,9 @@ def rpc_sync(
     """Run `func(*args, **kwargs)` on a worker, and return its result. `timeout` is in seconds, 0 for none."""
     if _profiler_enabled():
         refuse_legacy_profiler()
-    return (Current.agent or Current.get()).rpc_sync(to, func, () if args is None else args, kwargs, timeout)
+    return (DefaultAgent.agent or DefaultAgent.get()).rpc_sync(
+        to, func, () if args is None else args, kwargs, timeout
+    )
 
 
 def rpc_async(
@@ -41,7 +43,7 @@ def rpc_async(
     """Like `rpc_sync`, but return a PyTorch future at once. The arguments have been copied by then."""
     if _profiler_enabled():
         refuse_legacy_profiler()
-    return future_of(Current.get().rpc_async(to, func, args, kwargs, timeout))
+    return future_of(DefaultAgent.get().rpc_async(to, func, args, kwargs, timeout))
 
 
 def remote(
@@ -54,14 +56,14 @@ def remote(
     """Like `rpc_async`, but leave the result on the worker and return an `RRef` to it."""
     if _profiler_enabled():
         refuse_legacy_profiler()
-    return Current.get().remote(to, func, args, kwargs, timeout)
+    return DefaultAgent.get().remote(to, func, args, kwargs, timeout)
 
 
 def call_all(calls: Sequence[tuple[To, Callable[..., Any], Arguments]]) -> list[Any]:
     """Make calls at the same time, and return their results or raise once all have ended."""
     if not calls:
         return []
-    agent = Current.get()
+    agent = DefaultAgent.get()
     started = [agent.rpc_async(*call) for call in calls[:-1]]
     try:
         last = agent.rpc_sync(*calls[-1])  # The cheaper kind, and often the only call.

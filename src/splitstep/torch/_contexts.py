@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from splitstep.rpc import WorkerLostError
-from splitstep.rpc._rref import Current
+from splitstep.rpc._rref import DefaultAgent
 
 if TYPE_CHECKING:
     from ._backward import Pass
@@ -116,7 +116,7 @@ class Contexts:
             backward_pass.fail(RuntimeError("The autograd context ended during a backward pass."))
         for table in (context.gates, context.copies, context.passes, context.gradients):
             table.clear()
-        if (agent := Current.agent) is not None:
+        if (agent := DefaultAgent.agent) is not None:
             with inside(None):
                 for callee in context.callees - {self.name, context.creator}:
                     agent.rpc_async(callee, _release, (context_id,), None, 0)
@@ -134,7 +134,7 @@ class Contexts:
 
 
 def contexts() -> Contexts:
-    found: Contexts | None = getattr(Current.get().hooks, "contexts", None)
+    found: Contexts | None = getattr(DefaultAgent.get().hooks, "contexts", None)
     if found is None:
         raise RuntimeError("Distributed autograd needs RPC to be initialized with BackendType.TENSORPIPE.")
     return found

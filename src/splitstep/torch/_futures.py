@@ -10,7 +10,7 @@ from torch.futures import Future
 from torch.futures import collect_all as _collect_all
 
 from splitstep import rpc
-from splitstep.rpc._failure import _recipe, _revive
+from splitstep.rpc._serialization.failure import decompose, recompose
 
 from ._contexts import Context, inside, this_thread
 
@@ -27,8 +27,8 @@ class _CallFuture(Future[Any]):
 
 
 def _copy(error: BaseException) -> BaseException:
-    recipe = _recipe(error)
-    fresh: BaseException = _revive(*recipe) if isinstance(recipe, tuple) else copy.copy(error)
+    recipe = decompose(error)
+    fresh: BaseException = recompose(*recipe) if isinstance(recipe, tuple) else copy.copy(error)
     return fresh
 
 

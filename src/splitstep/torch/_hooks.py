@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from splitstep.rpc import WorkerInfo
-from splitstep.rpc._failure import Failure
 from splitstep.rpc._hooks import Hooks
-from splitstep.rpc._pickling import Reducer
+from splitstep.rpc._serialization.failure import RemoteFailure
+from splitstep.rpc._serialization.pickling import Reducer
 
 from ._backward import add_gate
 from ._contexts import Context, Contexts, Origin, inside, this_thread
@@ -93,6 +93,6 @@ class TorchHooks(Hooks):
             return contextlib.nullcontext()
         return inside(self.contexts.join(context_id, creator, caller.name))
 
-    def raised(self, failure: Failure) -> None:
+    def raised(self, failure: RemoteFailure) -> None:
         """As in PyTorch. Otherwise the error of a call that nobody waits for would go unseen."""
         print(f"On {self._info}:\n{failure.trace}", file=sys.stderr)

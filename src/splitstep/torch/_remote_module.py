@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.futures import Future
 from torch.utils._pytree import tree_map_only
 
-from splitstep.rpc._rref import Current
+from splitstep.rpc._rref import DefaultAgent
 
 from ._calls import remote, rpc_async, rpc_sync
 from ._rref import RRef
@@ -81,7 +81,7 @@ class RemoteModule(nn.Module):
     @property
     def is_device_map_set(self) -> bool:
         """Whether this worker has a device map for the module's."""
-        return bool(getattr(Current.get().hooks, "device_maps", {}).get(self.module_rref.owner_name()))
+        return bool(getattr(DefaultAgent.get().hooks, "device_maps", {}).get(self.module_rref.owner_name()))
 
     def __repr__(self) -> str:
         return f"RemoteModule({self.module_rref.owner_name()}/{self.device})"
@@ -116,7 +116,7 @@ for _name in _REFUSED.split():
 
 
 def _parse(remote_device: str) -> tuple[str | int, str]:
-    if Current.agent is None:
+    if DefaultAgent.agent is None:
         raise RuntimeError("RemoteModule only works in RPC. Call init_rpc() first.")
     worker, slash, device = remote_device.partition("/")
     if not worker or "/" in device:

@@ -9,8 +9,8 @@ from urllib.parse import unquote, urlsplit
 
 from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 
-from splitstep.rpc._network import Address, resolve
-from splitstep.rpc._rendezvous import FileRendezvous, Rendezvous, TcpRendezvous, rendezvous_at
+from splitstep.rpc._membership.rendezvous import FileRendezvous, Rendezvous, TcpRendezvous, rendezvous_at
+from splitstep.rpc._transport.network import Address, resolve
 
 _KEY = "splitstep/door"
 _PATIENCE = timedelta(seconds=10)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from splitstep import rpc
 from splitstep.rpc._options import UNSET_TIMEOUT
-from splitstep.rpc._rref import Current, _Proxy, to_here
+from splitstep.rpc._rref import DefaultAgent, _Proxy, to_here
 
 from . import autograd
 from ._contexts import contexts, inside
@@ -24,7 +24,7 @@ class RRef(rpc.RRef[T]):
     _methods: frozenset[str] = frozenset()  # Those that the value is known to have.
 
     def __init__(self, value: T, type_hint: Any = None) -> None:
-        if Current.agent is None:
+        if DefaultAgent.agent is None:
             raise RuntimeError(
                 "Current RPC agent is not set! Did you initialize the RPC framework? Call init_rpc() first."
             )

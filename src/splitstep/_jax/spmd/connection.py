@@ -26,7 +26,7 @@ from splitstep._jax.spmd import deadline
 from splitstep._jax.spmd.collectives import trainer_mesh
 from splitstep._jax.spmd.devices import local_mesh, mesh_of
 from splitstep._jax.spmd.relay import start_relay
-from splitstep.rpc._network import Address, listening_host
+from splitstep.rpc._transport.network import Address, listening_host
 
 _NEVER_SECONDS = 10**8
 

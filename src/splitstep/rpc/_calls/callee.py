@@ -12,15 +12,16 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from ._channel import ERROR, NOTES, RESULT, Channel, Frame
-from ._codec import Codec, called_in, describe
-from ._failure import Failure, Relayed
-from ._flat import MARK, load_call
-from ._hooks import Hooks
-from ._peer import Peer
-from ._pickling import loads
-from ._references import References, Slot
-from ._threads import Threads, log
+from splitstep.rpc._hooks import Hooks
+from splitstep.rpc._membership.peer import Peer
+from splitstep.rpc._serialization.failure import Relayed, RemoteFailure
+from splitstep.rpc._serialization.flat import MARK, load_call
+from splitstep.rpc._serialization.pickling import loads
+from splitstep.rpc._threads import Threads, log
+from splitstep.rpc._transport.channel import ERROR, NOTES, RESULT, Channel, Frame
+
+from .codec import Codec, called_in, describe
+from .references import OwnedValue, References
 
 ASYNC_MARK = "_wrapped_async_rpc_function"  # PyTorch's decorator sets the same, so either one works.
 MAX_RUNNING = 10_000  # Requests from pipelines that each have a thread.
@@ -201,7 +202,7 @@ class Callee:
         number: int,
         function: Any,
         context: Any,
-        slot: Slot | None,
+        slot: OwnedValue | None,
         future: Any,
     ) -> None:
         try:
@@ -218,7 +219,7 @@ class Callee:
         number: int,
         function: Any,
         context: Any,
-        slot: Slot | None,
+        slot: OwnedValue | None,
         value: Any,
         batch: bool,
     ) -> None:
@@ -236,8 +237,8 @@ class Callee:
         else:
             self.respond(channel, frame, batch)
 
-    def _fail(self, channel: Channel, number: int, slot: Slot | None, error: BaseException) -> None:
-        failure = Failure.of(error, self._name)
+    def _fail(self, channel: Channel, number: int, slot: OwnedValue | None, error: BaseException) -> None:
+        failure = RemoteFailure.of(error, self._name)
         if not isinstance(error, Relayed):
             with contextlib.suppress(Exception):  # The reply matters more.
                 self._hooks.raised(failure)

@@ -15,8 +15,9 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from ._flat import BYTE, DTYPE_CODES, IN_BAND_BYTES, PLAIN, has_name
-from ._memory import Bytes
+from splitstep.rpc._transport.memory import Bytes
+
+from .flat import BYTE, DTYPE_CODES, IN_BAND_BYTES, PLAIN, has_name
 
 # Pickle would make the copy of a read-only array read-only, so it is shown this in place of the data.
 _STAND_IN = pickle.PickleBuffer(bytearray())

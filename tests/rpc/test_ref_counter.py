@@ -5,7 +5,7 @@ import weakref
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitstep.rpc._ledger import DROP, Ledger
+from splitstep.rpc._calls.ref_counter import DROP, RefCounter
 
 WORKERS = range(5)
 OWNER = 0
@@ -28,7 +28,7 @@ class World:
         value = Value()
         self.value = weakref.ref(value)
         self.held = {worker: [] for worker in WORKERS} | {OWNER: [value]}
-        self.ledgers = {worker: Ledger(self.value_of, lambda: WORKERS) for worker in WORKERS}
+        self.ledgers = {worker: RefCounter(self.value_of, lambda: WORKERS) for worker in WORKERS}
         self.in_flight = []
         self.forks_made = 0
 

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ._threads import Threads
+from splitstep.rpc._threads import Threads
 
 Part = bytes | memoryview
 

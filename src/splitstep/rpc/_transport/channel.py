@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from ._errors import ProtocolError
-from ._memory import ALIGNMENT, SLOTS, Bytes, PrivatePool, Segment, SharedPool
-from ._stream import Part, Stream, abort
+from splitstep.rpc._errors import ProtocolError
+
+from .memory import ALIGNMENT, SLOTS, Bytes, PrivatePool, Segment, SharedPool
+from .stream import Part, Stream, abort
 
 # Kinds of frame. NOTES and CREATE are requests like CALL; ERROR is a reply like RESULT.
 CALL, CREATE, NOTES, RESULT, ERROR, GROUP = range(6)
@@ -33,7 +34,7 @@ _PADDING = bytes(ALIGNMENT)
 
 
 @dataclass
-class Traffic:
+class MessageStats:
     """Running totals of an agent's calls and replies."""
 
     messages_sent: int = 0
@@ -47,7 +48,7 @@ class Channel:
 
     idle_since = 0.0
 
-    def __init__(self, stream: Stream, pool: PrivatePool, traffic: Traffic, max_bytes: int) -> None:
+    def __init__(self, stream: Stream, pool: PrivatePool, traffic: MessageStats, max_bytes: int) -> None:
         self.stream = stream
         self.traffic = traffic
         self._pool = pool

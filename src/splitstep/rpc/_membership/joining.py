@@ -10,13 +10,14 @@ import math
 import threading
 import time
 
-from ._channel import Channel
-from ._errors import RpcTimeoutError
-from ._group import Group
-from ._network import Network
-from ._peer import Card, hear, say
-from ._rendezvous import Rendezvous
-from ._threads import seconds_until
+from splitstep.rpc._errors import RpcTimeoutError
+from splitstep.rpc._threads import seconds_until
+from splitstep.rpc._transport.channel import Channel
+from splitstep.rpc._transport.network import Network
+
+from .group import Group
+from .peer import PeerInfo, receive_control, send_control
+from .rendezvous import Rendezvous
 
 _RETRY_SECONDS = 0.05
 _SUCCESSION_SECONDS = 0.5  # How long a door must be unanswered before a newcomer founds a dynamic group.
@@ -27,20 +28,20 @@ class _TakenError(Exception):
     """A member has this name or rank. It may be one whose death the door has yet to notice."""
 
 
-class Door:
+class RendezvousServer:
     def __init__(self, group: Group, network: Network, rendezvous: Rendezvous) -> None:
         self._group = group
         self._network = network
         self._rendezvous = rendezvous
-        self._card = group.me.card
+        self._me = group.me.details
         self._lock = threading.RLock()
-        self._keeper = False
+        self._hosting = False
         self._joined = False
         self._closed = False
 
     def join(self, limit: float) -> None:
         group, deadline = self._group, time.monotonic() + limit
-        if group.world_size is not None and self._card.info.id == 0:
+        if group.world_size is not None and self._me.info.id == 0:
             self._found(deadline)
         else:
             self._enter(limit, deadline)
@@ -56,15 +57,15 @@ class Door:
             if group.world_size is not None and group.lost:
                 raise group.lost[0]
             self._joined = True
-            if self._keeper and group.world_size is not None:
-                cards = sorted((peer.card for peer in group.others()), key=lambda card: card.info.id)
-                for index, card in enumerate(cards):
-                    group.members[card.uid].tell("roster", cards[:index])
+            if self._hosting and group.world_size is not None:
+                roster = sorted((peer.details for peer in group.others()), key=lambda member: member.info.id)
+                for index, member in enumerate(roster):
+                    group.members[member.uid].tell("roster", roster[:index])
         # A worker may end as soon as it returns, so none does while another still needs it to join.
         if group.world_size and len(group.exchange(0, True, deadline, "init_rpc()")) < group.world_size - 1:
             raise group.lost[0]
 
-    def answer(self, channel: Channel, card: Card, world_size: int | None) -> None:
+    def answer(self, channel: Channel, member: PeerInfo, world_size: int | None) -> None:
         """Admit or refuse a worker that knocks."""
         group = self._group
         with self._lock, group.changed:
@@ -72,11 +73,11 @@ class Door:
                 (
                     p.info
                     for p in group.members.values()
-                    if p.info.name == card.info.name or p.info.id == card.info.id
+                    if p.info.name == member.info.name or p.info.id == member.info.id
                 ),
                 None,
             )
-            if not self._keeper:
+            if not self._hosting:
                 verdict = ("later", "rank 0 has not arrived")
             elif (world_size is None) != (group.world_size is None):
                 mixed = (
@@ -91,28 +92,28 @@ class Door:
                     f"This worker has world_size {world_size}, but rank 0 has {group.world_size}.",
                 )
             elif clash is not None:
-                verdict = ("taken", f"Names and ranks must be unique, but {card.info} met {clash}.")
+                verdict = ("taken", f"Names and ranks must be unique, but {member.info} met {clash}.")
             else:
-                say(channel, "admitted", self._card)
+                send_control(channel, "admitted", self._me)
                 if world_size is None:
-                    say(channel, "roster", [peer.card for peer in group.others()])
-                group.add(card, channel)
+                    send_control(channel, "roster", [peer.details for peer in group.others()])
+                group.add(member, channel)
                 return
-        say(channel, *verdict)
+        send_control(channel, *verdict)
         channel.close()
 
     def succeed(self) -> None:
-        """Take the door of a dynamic group, if its keeper has gone."""
+        """Take the door of a dynamic group, if its host has gone."""
         for _ in range(3):  # A dying process closes its links and its door in no fixed order.
             with contextlib.suppress(OSError):
-                if self._joined and not self._keeper:
+                if self._joined and not self._hosting:
                     self._claim()
                 return
             time.sleep(_RETRY_SECONDS)
 
     def close(self) -> None:
         with self._lock:
-            self._closed, self._keeper = True, False
+            self._closed, self._hosting = True, False
             self._rendezvous.release()
 
     def _all_came(self) -> bool:
@@ -124,9 +125,9 @@ class Door:
 
     def _claim(self) -> None:
         with self._lock:
-            if not self._closed and not self._keeper:
-                self._rendezvous.claim(self._card.address, self._network.accept_from)
-                self._keeper = True
+            if not self._closed and not self._hosting:
+                self._rendezvous.claim(self._me.address, self._network.accept_from)
+                self._hosting = True
 
     def _found(self, deadline: float) -> None:
         deadline = min(deadline, time.monotonic() + _SUCCESSION_SECONDS)
@@ -142,7 +143,7 @@ class Door:
         start, busy_since = time.monotonic(), math.inf
         while True:
             try:
-                roster = self._knock(deadline)
+                roster = self._request_join(deadline)
                 break
             except _TakenError as error:
                 problem: Exception = error
@@ -156,29 +157,29 @@ class Door:
                         return self._claim()
             if time.monotonic() >= deadline:
                 raise RpcTimeoutError(
-                    f"{self._card.info.name!r} could not join at {self._rendezvous} within {limit:g} s "
+                    f"{self._me.info.name!r} could not join at {self._rendezvous} within {limit:g} s "
                     f"(join_timeout): {problem}"
                 )
             time.sleep(_RETRY_SECONDS)
-        for card in roster:
-            self._link(card, deadline)
+        for member in roster:
+            self._link(member, deadline)
 
-    def _knock(self, deadline: float) -> list[Card]:
+    def _request_join(self, deadline: float) -> list[PeerInfo]:
         address = self._rendezvous.find()
         if address is None:
             raise ConnectionError("rank 0 has not arrived")
         with contextlib.ExitStack() as on_failure:
             channel = self._network.dial(address, deadline, lambda _: None)
             on_failure.callback(channel.close)
-            say(channel, "knock", self._card, self._group.world_size)
-            verdict, keeper = hear(channel, deadline)
+            send_control(channel, "join", self._me, self._group.world_size)
+            verdict, host = receive_control(channel, deadline)
             if verdict == "later":
-                raise ConnectionError(keeper)
+                raise ConnectionError(host)
             if verdict != "admitted":
-                raise (_TakenError if verdict == "taken" else RuntimeError)(keeper)
+                raise (_TakenError if verdict == "taken" else RuntimeError)(host)
             self._group.watch_host(channel)
             try:
-                verdict, roster = hear(channel, deadline)
+                verdict, roster = receive_control(channel, deadline)
             except TimeoutError:
                 raise TimeoutError("rank 0 is there, but other workers are not") from None
             except OSError:
@@ -187,23 +188,23 @@ class Door:
                 raise RpcTimeoutError(roster)
             if verdict != "roster":
                 raise RuntimeError(
-                    f"The group did not form: {keeper.info.name!r} gave up or died. See its error."
+                    f"The group did not form: {host.info.name!r} gave up or died. See its error."
                 )
-            self._group.add(keeper, channel)
+            self._group.add(host, channel)
             on_failure.pop_all()
         return list(roster)
 
-    def _link(self, card: Card, deadline: float) -> None:
+    def _link(self, member: PeerInfo, deadline: float) -> None:
         problem: OSError = TimeoutError("timed out")
         while time.monotonic() < deadline:
             try:
                 with contextlib.ExitStack() as on_failure:
-                    channel = self._network.dial(card.address, deadline, lambda _: None)
+                    channel = self._network.dial(member.address, deadline, lambda _: None)
                     on_failure.callback(channel.close)
-                    say(channel, "link", card.uid, self._card)
-                    if hear(channel, deadline)[0] != "linked":
+                    send_control(channel, "link", member.uid, self._me)
+                    if receive_control(channel, deadline)[0] != "linked":
                         raise ConnectionRefusedError("it has gone")
-                    self._group.add(card, channel)
+                    self._group.add(member, channel)
                     on_failure.pop_all()
                     return
             except ConnectionRefusedError as error:
@@ -215,6 +216,6 @@ class Door:
                 problem = error
                 time.sleep(_RETRY_SECONDS)
         raise RuntimeError(
-            f"{self._card.info.name!r} cannot reach {card.info.name!r} at {card.address}: {problem}. "
+            f"{self._me.info.name!r} cannot reach {member.info.name!r} at {member.address}: {problem}. "
             "If that address is on the wrong network, set SPLITSTEP_INTERFACE."
         )

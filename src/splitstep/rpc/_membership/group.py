@@ -11,12 +11,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ._channel import Channel
-from ._errors import RpcTimeoutError, WorkerLostError
-from ._network import keep_alive
-from ._options import WorkerInfo
-from ._peer import Card, Peer, hear
-from ._threads import Threads, seconds_until
+from splitstep.rpc._errors import RpcTimeoutError, WorkerLostError
+from splitstep.rpc._options import WorkerInfo
+from splitstep.rpc._threads import Threads, seconds_until
+from splitstep.rpc._transport.channel import Channel
+from splitstep.rpc._transport.network import keep_alive
+
+from .peer import Peer, PeerInfo, receive_control
 
 _LEFT = "it has shut down"
 _DROPPED_OUT = "it shut down without waiting for the others"
@@ -28,14 +29,16 @@ class Group:
     on_gone: Callable[[Peer], None]
     on_leaving: Callable[[Peer], object]
 
-    def __init__(self, card: Card, world_size: int | None, failure_timeout: float, threads: Threads) -> None:
-        self.me = Peer(card, None)
+    def __init__(
+        self, member: PeerInfo, world_size: int | None, failure_timeout: float, threads: Threads
+    ) -> None:
+        self.me = Peer(member, None)
         self.world_size = world_size
         self.changed = threading.Condition()
-        self.members = {card.uid: self.me}
+        self.members = {member.uid: self.me}
         # Those who have gone stay here until replaced, so that a call to one says what happened.
-        self.directory: dict[str | int, Peer] = {card.info.name: self.me, card.info.id: self.me}
-        self.ever = {card.uid}
+        self.directory: dict[str | int, Peer] = {member.info.name: self.me, member.info.id: self.me}
+        self.ever = {member.uid}
         self.lost: list[WorkerLostError] = []
         self.closed = False
         self._failure_timeout = failure_timeout
@@ -66,15 +69,17 @@ class Group:
     def watch_host(self, link: Channel) -> None:
         keep_alive(link.stream.socket, self._failure_timeout)
 
-    def add(self, card: Card, link: Channel) -> Peer:
+    def add(self, member: PeerInfo, link: Channel) -> Peer:
         self.watch_host(link)
-        peer = Peer(card, link)
+        peer = Peer(member, link)
         with self.changed:
             if self.closed:
                 raise ConnectionResetError(_LEFT)
-            self.members[card.uid] = self.directory[card.info.name] = self.directory[card.info.id] = peer
+            self.members[member.uid] = self.directory[member.info.name] = self.directory[member.info.id] = (
+                peer
+            )
             self.changed.notify_all()
-            self.ever.add(card.uid)
+            self.ever.add(member.uid)
             if self.me.closed_to_calls:
                 peer.tell("leaving")
         self._threads.run(self._listen, peer, link)
@@ -155,7 +160,7 @@ class Group:
     def _listen(self, peer: Peer, link: Channel) -> None:
         reason = "its connection closed"
         try:
-            while (words := hear(link, math.inf))[0] != "goodbye":
+            while (words := receive_control(link, math.inf))[0] != "goodbye":
                 with self.changed:
                     if words[0] == "wave":
                         self._reports[words[1], peer.uid] = words[2]

@@ -16,16 +16,17 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from . import _handshake
-from ._channel import MAX_HEAD_BYTES, Channel, Traffic
-from ._errors import RefusedError
-from ._memory import PrivatePool
-from ._options import SocketBackendOptions
-from ._stream import Stream, abort, closed_on_fork
-from ._threads import Threads, log
+from splitstep.rpc._errors import RefusedError
+from splitstep.rpc._options import SocketBackendOptions
+from splitstep.rpc._threads import Threads, log
+
+from . import handshake
+from .channel import MAX_HEAD_BYTES, Channel, MessageStats
+from .memory import PrivatePool
+from .stream import Stream, abort, closed_on_fork
 
 HANDSHAKE_SECONDS = 5.0
-MAX_STRANGERS = 256  # Connections that have yet to prove the secret. One more evicts the oldest.
+MAX_UNAUTHENTICATED = 256  # Connections that have yet to prove the secret. One more evicts the oldest.
 _TLS_HANDSHAKE_BYTES = 1 << 15
 _SIOCGIFADDR = 0x8915
 
@@ -121,7 +122,7 @@ def _same_user(sock: socket.socket) -> bool:
 
 
 class Network:
-    """An agent's sockets. `welcome` runs on its own thread for each accepted channel, and owns it."""
+    """An agent's sockets. `on_connection` runs on its own thread for each accepted channel, and owns it."""
 
     def __init__(self, options: SocketBackendOptions, master: str | None, threads: Threads) -> None:
         transport = options.transport or os.environ.get("SPLITSTEP_TRANSPORT") or "auto"
@@ -131,7 +132,7 @@ class Network:
             )
         interface = options.interface or os.environ.get("SPLITSTEP_INTERFACE") or None
         master = master or listening_host("127.0.0.1", interface)
-        self._secret = _handshake.find_secret(options.secret, is_loopback(master))
+        self._secret = handshake.find_secret(options.secret, is_loopback(master))
         self._host = listening_host(master, interface)
         self._local = transport == "auto" and sys.platform == "linux"
         self._tls = {side: _tls_context(options, side) for side in (False, True)}
@@ -142,12 +143,12 @@ class Network:
         self._lock = threading.Lock()
         self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self._channels: weakref.WeakSet[Channel] = weakref.WeakSet()
-        self._strangers: dict[socket.socket, None] = {}
+        self._unauthenticated: dict[socket.socket, None] = {}
         self._closed = False
-        self.traffic = Traffic()
+        self.traffic = MessageStats()
 
-    def open(self, welcome: Callable[[Channel], None]) -> Address:
-        self._welcome = welcome
+    def open(self, on_connection: Callable[[Channel], None]) -> Address:
+        self._on_connection = on_connection
         try:
             listener = listen(self._host, 0)
         except OSError as error:
@@ -235,11 +236,11 @@ class Network:
                     continue
                 self._track(sock)
                 with self._lock:
-                    if len(self._strangers) >= MAX_STRANGERS:
-                        oldest = next(iter(self._strangers))
-                        del self._strangers[oldest]
+                    if len(self._unauthenticated) >= MAX_UNAUTHENTICATED:
+                        oldest = next(iter(self._unauthenticated))
+                        del self._unauthenticated[oldest]
                         abort(oldest)
-                    self._strangers[sock] = None
+                    self._unauthenticated[sock] = None
                 try:
                     self._threads.run(self._admit, sock, origin)
                 except RuntimeError as error:  # The system has no thread to spare. A member dials again.
@@ -253,19 +254,19 @@ class Network:
             log.info("Refused a connection from %r: %s", origin, error)
             if isinstance(error, ssl.SSLError):  # So that a worker without TLS can tell what it met.
                 with contextlib.suppress(OSError):
-                    sock.send(bytes(_handshake.GREETING.size), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+                    sock.send(bytes(handshake.GREETING.size), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
             sock.close()
             return
         finally:
-            self._forget_stranger(sock)
+            self._forget_unauthenticated(sock)
         with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
             on_failure.callback(channel.close)
-            self._welcome(channel)
+            self._on_connection(channel)
             on_failure.pop_all()
 
-    def _forget_stranger(self, sock: socket.socket) -> None:
+    def _forget_unauthenticated(self, sock: socket.socket) -> None:
         with self._lock:
-            self._strangers.pop(sock, None)
+            self._unauthenticated.pop(sock, None)
 
     def _authenticate(self, sock: socket.socket, server_side: bool, deadline: float) -> Channel:
         stream = Stream(sock, self._threads)
@@ -274,9 +275,9 @@ class Network:
             if (context := self._tls[server_side]) is not None:
                 stream.start_tls(context, server_side, deadline, _TLS_HANDSHAKE_BYTES)
         if server_side:  # A member dials again only if it is hung up on before the handshake ends.
-            _handshake.challenge(stream, self._secret, deadline, lambda: self._forget_stranger(sock))
+            handshake.challenge(stream, self._secret, deadline, lambda: self._forget_unauthenticated(sock))
         else:
-            _handshake.greet(stream, self._secret, deadline)
+            handshake.greet(stream, self._secret, deadline)
         channel = Channel(stream, self._pool, self.traffic, self._max_bytes)
         with self._lock:
             self._channels.add(channel)

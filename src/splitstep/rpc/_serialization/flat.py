@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from ._memory import Bytes
+from splitstep.rpc._transport.memory import Bytes
 
 MARK = 0  # A pickle's last byte is never this.
 IN_BAND_BYTES = 1 << 14  # A smaller array gets memory of its own, and so does not keep a whole block alive.

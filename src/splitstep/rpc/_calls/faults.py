@@ -10,11 +10,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ._agent import Agent
-from ._caller import Request
-from ._channel import NOTES, Frame
-from ._options import FaultyBackendOptions
-from ._peer import Peer
+from splitstep.rpc._agent import Agent
+from splitstep.rpc._membership.peer import Peer
+from splitstep.rpc._options import FaultyBackendOptions
+from splitstep.rpc._transport.channel import NOTES, Frame
+
+from .caller import Request
 
 
 class _Faults:

@@ -22,7 +22,7 @@ Mail = list[tuple[int, Note]]  # Notes, each with the uid of the worker that it 
 ADD, ADDED, DROP, ASK, CLEAR = range(5)
 
 
-class Ledger:
+class RefCounter:
     """`value_of(id)` is the object that keeps an owned value alive. `members()` are all workers so far."""
 
     def __init__(self, value_of: Callable[[Id], object], members: Callable[[], Iterable[int]]) -> None:

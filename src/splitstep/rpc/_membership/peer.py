@@ -15,18 +15,18 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
-from ._channel import GROUP, Channel, Frame, Traffic
-from ._errors import WorkerLostError
-from ._network import Address, Network
-from ._options import WorkerInfo
-from ._stream import abort
+from splitstep.rpc._errors import WorkerLostError
+from splitstep.rpc._options import WorkerInfo
+from splitstep.rpc._transport.channel import GROUP, Channel, Frame, MessageStats
+from splitstep.rpc._transport.network import Address, Network
+from splitstep.rpc._transport.stream import abort
 
 _RETRY_SECONDS = 0.1
 _MAX_REFUSALS = 600
 
 
 @dataclass(frozen=True)
-class Card:
+class PeerInfo:
     """How a worker introduces itself. A dynamic group may reuse names and ranks, but never a uid."""
 
     info: WorkerInfo
@@ -35,20 +35,21 @@ class Card:
     max_message_bytes: int
 
 
-def say(channel: Channel, *words: Any) -> None:
+def send_control(channel: Channel, *words: Any) -> None:
     """Send a message about membership."""
     channel.send((GROUP, 0, b"", pickle.dumps(words), ()))
 
 
-def hear(channel: Channel, deadline: float) -> Any:
+def receive_control(channel: Channel, deadline: float) -> Any:
     return pickle.loads(channel.receive(deadline)[3])
 
 
 class Peer:
-    def __init__(self, card: Card, link: Channel | None) -> None:
-        self.card = card
-        self.info = card.info
-        self.uid = card.uid
+    def __init__(self, member: PeerInfo, link: Channel | None) -> None:
+        self.details = member
+        self.info = member.info
+        self.uid = member.uid
+        self.max_message_bytes = member.max_message_bytes
         self.link = link
         self.gone: str | None = None  # Why it is no longer a member.
         self.closed_to_calls: str | None = None  # Set when it is gone, and before that when it is leaving.
@@ -62,7 +63,7 @@ class Peer:
         self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self._sockets_lock = threading.Lock()
         if link is not None:
-            link.traffic = Traffic()
+            link.traffic = MessageStats()
             self.track(link.stream.socket)
 
     def lost(self) -> Exception:
@@ -71,7 +72,7 @@ class Peer:
     def tell(self, *words: Any) -> None:
         if self.link is not None:
             with contextlib.suppress(OSError):  # The link's reader reports it.
-                say(self.link, *words)
+                send_control(self.link, *words)
 
     def track(self, sock: socket.socket) -> None:
         """Abort this socket when the peer goes."""
@@ -89,7 +90,7 @@ class Peer:
         refusals = 0
         while not self.gone:
             try:
-                channel = network.dial(self.card.address, deadline, self.track)
+                channel = network.dial(self.details.address, deadline, self.track)
             except OSError as error:
                 refusals += not isinstance(error, ConnectionResetError | TimeoutError)
                 if refusals > _MAX_REFUSALS or error.errno in (errno.EMFILE, errno.ENFILE):
@@ -98,8 +99,8 @@ class Peer:
                     raise TimeoutError("timed out") from None
                 self.ended.wait(_RETRY_SECONDS)
             else:
-                channel.traffic = Traffic()
-                say(channel, "calls", self.uid, me, shared)
+                channel.traffic = MessageStats()
+                send_control(channel, "calls", self.uid, me, shared)
                 channel.traffic = network.traffic
                 return channel
         raise ConnectionResetError(self.gone)

@@ -15,10 +15,11 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from ._errors import RefusedError
-from ._stream import Stream
+from splitstep.rpc._errors import RefusedError
 
-VERSION = 2
+from .stream import Stream
+
+VERSION = 3
 MAGIC = b"splitstp"
 GREETING = struct.Struct("<8sH32s")
 _PROOF_BYTES = 32

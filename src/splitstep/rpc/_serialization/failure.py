@@ -6,13 +6,13 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from ._pickling import dumps
+from .pickling import dumps
 
 _MAX_TEXT = 1 << 16
 _MAX_BYTES = 1 << 26
 
 
-def _revive(kind: type[BaseException], args: tuple[Any, ...], fields: dict[str, Any]) -> BaseException:
+def recompose(kind: type[BaseException], args: tuple[Any, ...], fields: dict[str, Any]) -> BaseException:
     """Make an exception without its own constructor, whose parameters need not be its `args`."""
     builtin = next(base for base in kind.__mro__ if base.__module__ == "builtins")
     layout: Any = kind  # With several bases, only the one that gives the object its layout may allocate it.
@@ -33,7 +33,7 @@ def _pickle(value: Any) -> tuple[bytes, list[bytearray]] | None:
     return None
 
 
-def _recipe(error: BaseException) -> Any:
+def decompose(error: BaseException) -> Any:
     kind = type(error)
     if any("__reduce__" in vars(base) for base in kind.__mro__ if base.__module__ != "builtins"):
         return error
@@ -47,7 +47,7 @@ def _recipe(error: BaseException) -> Any:
 
 
 @dataclass(frozen=True)
-class Failure:
+class RemoteFailure:
     """`summary` and `trace` are text, so they arrive even when the exception cannot."""
 
     worker: str
@@ -56,14 +56,14 @@ class Failure:
     pickled: tuple[bytes, list[bytearray]] | None
 
     @classmethod
-    def of(cls, error: BaseException, worker: str) -> "Failure":
+    def of(cls, error: BaseException, worker: str) -> "RemoteFailure":
         if isinstance(error, Relayed):
             return error.failure
         summary = "".join(traceback.format_exception_only(error)).strip()[:_MAX_TEXT]
         trace = "".join(traceback.format_exception(error)).rstrip()[-_MAX_TEXT:]
         if isinstance(error, Exception):  # SystemExit and its like would end the caller.
             with contextlib.suppress(Exception):
-                return cls(worker, summary, trace, _pickle(_recipe(error)))
+                return cls(worker, summary, trace, _pickle(decompose(error)))
         return cls(worker, summary, trace, None)
 
     def rebuild(self) -> BaseException:
@@ -72,7 +72,7 @@ class Failure:
         if self.pickled is not None:
             with contextlib.suppress(Exception):
                 recipe = pickle.loads(self.pickled[0], buffers=self.pickled[1])
-                error = _revive(*recipe) if isinstance(recipe, tuple) else recipe
+                error = recompose(*recipe) if isinstance(recipe, tuple) else recipe
         if not isinstance(error, BaseException):
             error = RuntimeError(
                 f"Worker {self.worker!r} raised an exception that cannot be raised here. "
@@ -91,5 +91,5 @@ class Failure:
 class Relayed(Exception):
     """Raised in a handler to answer with a failure that was recorded earlier."""
 
-    def __init__(self, failure: Failure) -> None:
+    def __init__(self, failure: RemoteFailure) -> None:
         self.failure = failure

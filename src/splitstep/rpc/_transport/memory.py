@@ -16,7 +16,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ._threads import Threads
+from splitstep.rpc._threads import Threads
 
 Bytes = NDArray[np.uint8]
 

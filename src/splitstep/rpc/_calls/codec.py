@@ -5,17 +5,18 @@ import pickletools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ._channel import MAX_HEAD_BYTES, Frame
-from ._flat import dump_call, dump_result
-from ._hooks import Hooks
-from ._ledger import Id
-from ._options import WorkerInfo
-from ._peer import Peer
-from ._pickling import dumps
-from ._references import Fork, References, Slot, Ticket
+from splitstep.rpc._hooks import Hooks
+from splitstep.rpc._membership.peer import Peer
+from splitstep.rpc._options import WorkerInfo
+from splitstep.rpc._serialization.flat import dump_call, dump_result
+from splitstep.rpc._serialization.pickling import dumps
+from splitstep.rpc._transport.channel import MAX_HEAD_BYTES, Frame
+
+from .ref_counter import Id
+from .references import Fork, ForkData, OwnedValue, References
 
 # The meta of a frame: tickets, context, and the value and fork that a CREATE makes.
-Meta = tuple[Sequence[Ticket], Any, tuple[Id, Id | None] | None]
+Meta = tuple[Sequence[ForkData], Any, tuple[Id, Id | None] | None]
 
 _NAME_BYTES = 1 << 16
 
@@ -37,7 +38,7 @@ class Codec:
         references: References,
         hooks: Hooks,
         max_bytes: int,
-        rref_of: Callable[[Slot | Fork, WorkerInfo], Any],
+        rref_of: Callable[[OwnedValue | Fork, WorkerInfo], Any],
     ) -> None:
         self._references = references
         self._hooks = hooks
@@ -63,8 +64,8 @@ class Codec:
             value, self._reducers if first is None else (first, *self._reducers), rrefs
         )
         size = len(body) + sum(map(len, buffers)) if buffers else len(body)
-        if size > self._max_bytes or size > to.card.max_message_bytes:
-            limit = min(self._max_bytes, to.card.max_message_bytes)
+        if size > self._max_bytes or size > to.max_message_bytes:
+            limit = min(self._max_bytes, to.max_message_bytes)
             raise ValueError(f"its {size} bytes are past the limit of {limit} (max_message_bytes)")
         if not rrefs and context is None and creates is None:
             return kind, number, b"", body, buffers

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import IO
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from ._network import Address, is_loopback, listen
-from ._stream import abort, closed_on_fork
+from splitstep.rpc._transport.network import Address, is_loopback, listen
+from splitstep.rpc._transport.stream import abort, closed_on_fork
 
 _MARK = "splitstep-rendezvous"
 

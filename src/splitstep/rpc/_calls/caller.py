@@ -13,18 +13,19 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ._channel import CALL, ERROR, NOTES, Channel, Frame
-from ._codec import Codec, describe
-from ._errors import RefusedError, RpcTimeoutError
-from ._flat import MARK, load_result
-from ._future import Future
-from ._group import Group
-from ._hooks import Hooks
-from ._memory import IDLE_SECONDS
-from ._network import Network
-from ._peer import Peer
-from ._pickling import loads
-from ._threads import Threads, seconds_until
+from splitstep.rpc._errors import RefusedError, RpcTimeoutError
+from splitstep.rpc._future import Future
+from splitstep.rpc._hooks import Hooks
+from splitstep.rpc._membership.group import Group
+from splitstep.rpc._membership.peer import Peer
+from splitstep.rpc._serialization.flat import MARK, load_result
+from splitstep.rpc._serialization.pickling import loads
+from splitstep.rpc._threads import Threads, seconds_until
+from splitstep.rpc._transport.channel import CALL, ERROR, NOTES, Channel, Frame
+from splitstep.rpc._transport.memory import IDLE_SECONDS
+from splitstep.rpc._transport.network import Network
+
+from .codec import Codec, describe
 
 MAX_PENDING = 1_000_000
 _CROWDED = 16  # With this many calls unanswered, small requests are sent in batches.
@@ -34,7 +35,7 @@ _ALARM_SECONDS = 0.01
 Request = tuple[Callable[..., Any], Any, Any]
 
 
-class Call(Future[Any]):
+class PendingCall(Future[Any]):
     """A request that is waiting for its reply."""
 
     def __init__(self, number: int, peer: Peer, function: Any, limit: float, kept: list[Any]) -> None:
@@ -54,7 +55,7 @@ class Caller:
         self._hooks = hooks
         self._threads = threads
         self._numbers = itertools.count()
-        self._pending: dict[int, Call] = {}
+        self._pending: dict[int, PendingCall] = {}
         self._active: dict[int, Peer] = {}  # Calls that are not over, or whose callbacks are running.
         self._made = 0
         self._draining = 0
@@ -114,13 +115,13 @@ class Caller:
         kind: int = CALL,
         creates: Any = None,
         claim: Any = None,
-    ) -> Call:
+    ) -> PendingCall:
         """Send a request on the pipeline. `claim` is kept until the reply."""
         if len(self._pending) >= MAX_PENDING:
             raise RuntimeError(f"{MAX_PENDING} calls are unanswered. Wait for some before making more.")
         number = next(self._numbers)
         kept: list[Any] = []
-        call = Call(number, peer, request[0], limit, kept)
+        call = PendingCall(number, peer, request[0], limit, kept)
         self._made += 1
         self._active[number] = peer
         try:
@@ -144,16 +145,16 @@ class Caller:
             raise
         return call
 
-    def post_notes(self, peer: Peer, batch: Any) -> Call:
+    def post_notes(self, peer: Peer, batch: Any) -> PendingCall:
         number = next(self._numbers)
-        call = self._pending[number] = Call(number, peer, None, math.inf, [])
+        call = self._pending[number] = PendingCall(number, peer, None, math.inf, [])
         self.transmit(peer, (NOTES, number, b"", pickle.dumps(batch, 5), ()))
         return call
 
     def transmit(self, peer: Peer, frame: Frame) -> None:
         channel = peer.pipeline
         backlog = peer.unsent_bytes if channel is None else channel.stream.backlog_bytes
-        if backlog > peer.card.max_message_bytes:
+        if backlog > peer.max_message_bytes:
             problem = (
                 f"Worker {peer.info.name!r} is not reading: over max_message_bytes wait to be sent to it."
             )
@@ -183,7 +184,7 @@ class Caller:
             self._finish(call, None, error)
             call.kept = None
 
-    def end_with(self, first: Future[Any], call: Call) -> None:
+    def end_with(self, first: Future[Any], call: PendingCall) -> None:
         """If `first` has failed, so does `call`."""
         if first._error is not None:
             self._finish(call, None, first._error)
@@ -278,14 +279,14 @@ class Caller:
                 f"Cannot unpickle the result of {describe(function)} from {peer.info.name!r}: {error!r}"
             ) from error
 
-    def _finish(self, call: Call, value: Any, error: BaseException | None) -> None:
+    def _finish(self, call: PendingCall, value: Any, error: BaseException | None) -> None:
         callbacks = call._settle(value, error)
         if callbacks:  # They may block, which this thread must not.
             self._threads.run(self._run_callbacks, call, callbacks)
         elif callbacks is not None:
             self._retire(call.number)
 
-    def _run_callbacks(self, call: Call, callbacks: Any) -> None:
+    def _run_callbacks(self, call: PendingCall, callbacks: Any) -> None:
         try:
             call._run(callbacks)
         finally:

@@ -1,4 +1,4 @@
-"""One agent's side of the RRef protocol: it feeds the ledger, and posts the ledger's notes.
+"""One agent's side of the RRef protocol: it feeds the counter, and posts the counter's notes.
 
 Notes go to each peer in numbered batches, one batch at a time, so a lost or repeated message does no harm.
 """
@@ -12,29 +12,30 @@ from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any
 
-from ._failure import Failure
-from ._future import Future
-from ._group import Group
-from ._ledger import DROP, Id, Ledger, Mail, Note
-from ._options import WorkerInfo
-from ._peer import Peer
+from splitstep.rpc._future import Future
+from splitstep.rpc._membership.group import Group
+from splitstep.rpc._membership.peer import Peer
+from splitstep.rpc._options import WorkerInfo
+from splitstep.rpc._serialization.failure import RemoteFailure
 
-Ticket = tuple[Id, Id | None, int, str, int]  # A value, its new fork, and its owner's uid, name and rank.
+from .ref_counter import DROP, Id, Mail, Note, RefCounter
 
-_FAILED = -1  # A note beside the ledger's: the call that was to make this value has failed.
+ForkData = tuple[Id, Id | None, int, str, int]  # A value, its new fork, and its owner's uid, name and rank.
+
+_FAILED = -1  # A note beside the counter's: the call that was to make this value has failed.
 _BATCH_SECONDS = 0.005
 _BATCH_NOTES = 10_000
 
 
-class Slot(Future[Any]):
-    """An owned value, or the Failure to make it. It lives as long as an owner RRef or a hold refers to it."""
+class OwnedValue(Future[Any]):
+    """A value on its owner, or the failure to make it. It lives while an RRef or a hold refers to it."""
 
     started = False
 
     def __init__(self, value_id: Id) -> None:
         self.id = value_id
 
-    def fail(self, failure: Failure) -> None:
+    def fail(self, failure: RemoteFailure) -> None:
         if not self._done:
             self._settle(failure, None)
 
@@ -61,8 +62,8 @@ class References:
         self._post = post
         self._lock = threading.RLock()
         self._serials = itertools.count()
-        self._slots: weakref.WeakValueDictionary[Id, Slot] = weakref.WeakValueDictionary()
-        self._ledger = Ledger(self._slot, self._members)
+        self._slots: weakref.WeakValueDictionary[Id, OwnedValue] = weakref.WeakValueDictionary()
+        self._counter = RefCounter(self._slot, self._members)
         self._confirmed = threading.Condition(self._lock)
         self._mailbox: SimpleQueue[Mail | None] = SimpleQueue()
         self._batches_seen: dict[int, int] = {}
@@ -71,54 +72,54 @@ class References:
     def new_id(self) -> Id:
         return self._me, next(self._serials)
 
-    def new_slot(self) -> Slot:
-        slot = Slot(self.new_id())
+    def new_slot(self) -> OwnedValue:
+        slot = OwnedValue(self.new_id())
         slot.started = True
         with self._lock:
             self._slots[slot.id] = slot
         return slot
 
-    def find_slot(self, value_id: Id) -> Slot:
+    def find_slot(self, value_id: Id) -> OwnedValue:
         with self._lock:
             return self._slot(value_id)
 
     def new_fork(self, owner: Peer) -> Fork:
         return Fork(self.new_id(), self.new_id(), owner.uid, self._mailbox)
 
-    def start_creation(self, creator: Peer, value_id: Id, fork_id: Id | None) -> Slot:
+    def start_creation(self, creator: Peer, value_id: Id, fork_id: Id | None) -> OwnedValue:
         with self._lock:
             if creator.gone:
                 raise creator.lost()
             slot = self._slot(value_id)
             slot.started = True
             if fork_id is not None:
-                self._ledger.hold(fork_id, creator.uid, slot)
+                self._counter.hold(fork_id, creator.uid, slot)
         return slot
 
-    def report_failed(self, fork: Fork, failure: Failure) -> None:
+    def report_failed(self, fork: Fork, failure: RemoteFailure) -> None:
         """Tell the owner, and so every other user. The fork's DROP comes later on the same ordered path."""
         self._mailbox.put([(fork.owner, (_FAILED, fork.id, fork.fork_id, failure))])
 
-    def export(self, rrefs: Sequence[Any], to: Peer, request: bool) -> list[Ticket]:
+    def export(self, rrefs: Sequence[Any], to: Peer, request: bool) -> list[ForkData]:
         """Tickets for RRefs about to be sent. The caller of a request keeps them until its reply."""
-        tickets: list[Ticket] = []
+        tickets: list[ForkData] = []
         for rref in rrefs:
             claim, owner = rref._claim, rref._owner
-            owner_uid = self._me if type(claim) is Slot else claim.owner
+            owner_uid = self._me if type(claim) is OwnedValue else claim.owner
             fork_id = None
             if not (request and owner_uid == to.uid):
                 fork_id = self.new_id()
                 with self._lock:
-                    self._send(self._ledger.hold(fork_id, to.uid, claim))
+                    self._send(self._counter.hold(fork_id, to.uid, claim))
             tickets.append((claim.id, fork_id, owner_uid, owner.name, owner.id))
         return tickets
 
-    def cancel(self, tickets: Sequence[Ticket]) -> None:
+    def cancel(self, tickets: Sequence[ForkData]) -> None:
         """The message with these tickets was never delivered."""
         self._send([(self._me, (DROP, ticket[1])) for ticket in tickets if ticket[1] is not None])
 
-    def redeem(self, tickets: Sequence[Ticket], sender: Peer) -> list[tuple[Slot | Fork, WorkerInfo]]:
-        claims: list[tuple[Slot | Fork, WorkerInfo]] = []
+    def redeem(self, tickets: Sequence[ForkData], sender: Peer) -> list[tuple[OwnedValue | Fork, WorkerInfo]]:
+        claims: list[tuple[OwnedValue | Fork, WorkerInfo]] = []
         with self._lock:
             if sender.gone:
                 raise sender.lost()
@@ -132,13 +133,13 @@ class References:
                 if owner not in self._group.members:
                     self._send([(sender.uid, (DROP, fork_id))])
                 elif owner != sender.uid:
-                    self._send(self._ledger.adopt(value_id, fork_id, owner, sender.uid, fork))
+                    self._send(self._counter.adopt(value_id, fork_id, owner, sender.uid, fork))
                 claims.append((fork, WorkerInfo(name, rank)))
         return claims
 
     def is_confirmed(self, fork: Fork, patience: float) -> bool:
         with self._confirmed:
-            return self._confirmed.wait_for(lambda: fork.fork_id not in self._ledger.unconfirmed, patience)
+            return self._confirmed.wait_for(lambda: fork.fork_id not in self._counter.unconfirmed, patience)
 
     def receive(self, sender: Peer, batch: int, notes: Sequence[Note]) -> None:
         with self._lock:
@@ -149,40 +150,40 @@ class References:
                 if note[0] == _FAILED:
                     self.start_creation(sender, note[1], note[2]).fail(note[3])
                 else:
-                    self._send(self._ledger.receive(sender.uid, note))
+                    self._send(self._counter.receive(sender.uid, note))
             ended = self._take_ended()
         del ended  # Users' finalizers run here, outside the lock.
 
     def worker_gone(self, peer: Peer) -> None:
         with self._lock:
-            self._send(self._ledger.worker_gone(peer.uid))
+            self._send(self._counter.worker_gone(peer.uid))
             self._batches_seen.pop(peer.uid, None)
             slots = list(self._slots.values())
             ended = self._take_ended()
         for slot in slots:
             if slot.id[0] == peer.uid and not slot.started:
-                slot.fail(Failure.of(peer.lost(), self._group.me.info.name))
+                slot.fail(RemoteFailure.of(peer.lost(), self._group.me.info.name))
         del ended
 
     def counts(self) -> dict[str, int]:
         with self._lock:
-            ledger = self._ledger
+            counter = self._counter
             return {
                 "owned": len(self._slots),
-                "holds": len(ledger.holds),
-                "unconfirmed": len(ledger.unconfirmed),
+                "holds": len(counter.holds),
+                "unconfirmed": len(counter.unconfirmed),
             }
 
     def close(self) -> None:
         with self._lock:
             self.closed = True
-            ledger, self._ledger = self._ledger, Ledger(self._slot, self._members)
+            counter, self._counter = self._counter, RefCounter(self._slot, self._members)
             slots = list(self._slots.values())
         for slot in slots:
             if not slot.done():
                 error = RuntimeError("RPC was shut down before this RRef's value was made.")
-                slot.fail(Failure.of(error, self._group.me.info.name))
-        del ledger
+                slot.fail(RemoteFailure.of(error, self._group.me.info.name))
+        del counter
         self._mailbox.put(None)
 
     def deliver(self) -> None:
@@ -219,17 +220,17 @@ class References:
                 in_flight[uid][1]._when_done(wake)
 
     def _members(self) -> list[int]:
-        """Also those who have gone: the ledger learns of that later than the group, in its own list."""
+        """Also those who have gone: the counter learns of that later than the group, in its own list."""
         return list(self._group.ever)
 
-    def _slot(self, value_id: Id) -> Slot:
+    def _slot(self, value_id: Id) -> OwnedValue:
         """A user's note or call can overtake the call that makes the value, so the slot may be new."""
         slot = self._slots.get(value_id)
         if slot is None:
-            slot = self._slots[value_id] = Slot(value_id)
+            slot = self._slots[value_id] = OwnedValue(value_id)
             if value_id[0] not in self._group.members:
                 error = RuntimeError("The worker that called remote() was lost before its call arrived.")
-                slot.fail(Failure.of(error, self._group.me.info.name))
+                slot.fail(RemoteFailure.of(error, self._group.me.info.name))
         return slot
 
     def _send(self, mail: Mail) -> None:
@@ -237,6 +238,6 @@ class References:
             self._mailbox.put(mail)
 
     def _take_ended(self) -> list[object]:
-        ended, self._ledger.ended = self._ledger.ended, []
+        ended, self._counter.ended = self._counter.ended, []
         self._confirmed.notify_all()
         return ended
