@@ -4,6 +4,7 @@
 |---|---|
 | `arrays` | Arrays without their values, rows of an array, and buffers in host memory |
 | `model` | `ModelSpec`: what the engine knows of a model |
+| `programs` | `RowProgram`: an update rule as element-wise operations |
 | `strategies` | `AllReduce`, `Servers`, `Hybrid` and `Geo` |
 | `paths` | Which arrays a user means by `"embed/item"` or `"embed/*"` |
 | `layout` | Which shard holds which rows |

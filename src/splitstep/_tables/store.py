@@ -4,14 +4,15 @@ A partition that is changed by rows is a NumPy array, written in place. One that
 framework's own array, which each update is given to reuse. A partition changes sides when its use does.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from splitstep._spec.arrays import Array, NDArray, aligned_zeros
 from splitstep._spec.layout import Partition
 from splitstep._spec.model import ModelSpec
-from splitstep._tables.rows import take_rows
+from splitstep._tables.rows import put_rows, take_rows
+from splitstep._tables.updates import RowReduction, RowUpdate
 
 
 class Store:
@@ -36,6 +37,19 @@ class Store:
         values = np.asarray(array) if rows is None else np.asarray(array)[rows]
         # JAX does not reuse a buffer while NumPy has a view of it.
         return values.copy() if isinstance(array, np.ndarray) else values
+
+    def update(self, updates: Sequence[RowUpdate]) -> None:
+        """Makes one step of each of these params, in place. If one is not valid, none is made."""
+        raise NotImplementedError
+
+    def reduce(self, reductions: Sequence[RowReduction]) -> list[float]:
+        """The value of each reduction, in float64. That of no rows is 0 for a sum and -inf for a maximum."""
+        raise NotImplementedError
+
+    def scatter(self, given: Mapping[int, tuple[NDArray, NDArray]]) -> None:
+        """For each array, sets the rows with these distinct ids to the values that come with them."""
+        for number, (ids, values) in given.items():
+            put_rows(self.writable(number), ids, values)
 
     def array(self, number: int) -> Array:
         """A whole partition, on whichever side it is, to be read until the next update."""
