@@ -12,7 +12,8 @@ ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/performance.md"
 CHART = PAGE.with_suffix(".svg")
 MODULES = {"ctr": "ctr.compare"} | {
-    name: name for name in ("memory", "scale", "checkpoint", "dense", "pmap", "rpc", "torch_rpc")
+    name: name
+    for name in ("adam", "tables", "memory", "scale", "checkpoint", "dense", "pmap", "rpc", "torch_rpc")
 }
 
 

@@ -15,7 +15,7 @@ from benchmarks.report import table
 
 SERVERS = 2
 # Each optimizer's flags, and how many arrays of the table's size it needs, the table included.
-OPTIMIZERS = {"Adagrad": ((), 2), "Lazy Adam": (("--lazy-adam",), 3)}
+OPTIMIZERS = {"Adagrad": ((), 2), "Adam": (("--adam", "exact"), 3)}
 _PROCESSES_BYTES = 2e9
 
 

@@ -10,10 +10,15 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.ctr.contestants import TENSORFLOW_PYTHON
+from benchmarks.ctr.contestants import TENSORFLOW_PYTHON, TORCHREC_FOLDER
 from benchmarks.harness import Row
 
 _PACKAGES = ("jax", "optax", "numpy", "tensorstore", "torch")
+_PEERS = {  # What is installed apart: the peer's name, its package, and where that is.
+    "TensorFlow": ("tensorflow-cpu", list(TENSORFLOW_PYTHON.parents[1].glob("lib/*/site-packages"))),
+    "FBGEMM": ("fbgemm-gpu-cpu", [TORCHREC_FOLDER]),
+    "TorchRec": ("torchrec", [TORCHREC_FOLDER]),
+}
 _OURS, _THEIRS = "#2563eb", "#9ca3af"
 
 
@@ -30,10 +35,10 @@ def table(rows: Sequence[Row]) -> str:
 def provenance(name: str, rows: Sequence[Row]) -> str:
     model = re.search(r"^model name\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     versions = [f"{package} {importlib.metadata.version(package)}" for package in _PACKAGES]
-    if any("TensorFlow" in row.peer for row in rows):
-        folders = [str(path) for path in TENSORFLOW_PYTHON.parents[1].glob("lib/*/site-packages")]
-        for found in importlib.metadata.distributions(name="tensorflow-cpu", path=folders):
-            versions.append(f"tensorflow-cpu {found.version}")
+    for peer, (package, folders) in _PEERS.items():
+        if any(peer in row.peer for row in rows):
+            found = importlib.metadata.distributions(name=package, path=list(map(str, folders)))
+            versions += [f"{package} {each.version}" for each in found]
     return (
         f"`python -m benchmarks {name}` on {len(os.sched_getaffinity(0))} cores of "
         f"{model[1] if model else platform.machine()} with {psutil.virtual_memory().total / 2**30:.0f} GiB; "

@@ -1,34 +1,32 @@
 """The ctr workload in each layout, beside the peers that have that layout."""
 
-import sys
-
-from benchmarks.ctr.contestants import TENSORFLOW_PYTHON, everyone
+from benchmarks.ctr.contestants import choose, everyone
 from benchmarks.ctr.race import race
 from benchmarks.harness import Row
+from benchmarks.revisions import RELEASE
 
 # One race for each layout: our contestants, each with those that it is compared to.
 RACES = (
-    {"one": ("jax", "jax-sparse", "torch", "floor"), "one-fit": ("jax-sparse",), "one-26": ("one",)},
     {
-        "server": ("torch-rpc", "tensorflow", "jax", "floor"),
+        "one": ("jax", "jax-sparse", "torch", "fbgemm", "torchrec", "floor", f"one@{RELEASE}"),
+        "one-fit": ("one",),
+        "one-26": ("one",),
+    },
+    {
+        "server": ("torch-rpc", "tensorflow", "floor", f"server@{RELEASE}"),
         "server-tcp": ("torch-rpc", "tensorflow"),
         "server-fit": ("server",),
-        "server-26": ("server",),
     },
-    {"async": ("torch-rpc-2", "tensorflow-2"), "async-tcp": ("torch-rpc-2", "tensorflow-2")},
+    {"async": ("torch-rpc-2", "tensorflow-2", f"async@{RELEASE}")},
 )
 CHARTED = ("one", "server", "async")
 
 
 def run() -> list[Row]:
-    contestants = everyone()
-    if not TENSORFLOW_PYTHON.exists():
-        print(f"Leaving TensorFlow out: there is no {TENSORFLOW_PYTHON}.", file=sys.stderr)
-        del contestants["tensorflow"], contestants["tensorflow-2"]
     speeds, starts = [], []
     for pairs in RACES:
-        names = [name for ours, peers in pairs.items() for name in (ours, *peers) if name in contestants]
-        results = race({name: contestants[name] for name in names})
+        contestants = choose(name for ours, peers in pairs.items() for name in (ours, *peers))
+        results = race(contestants)
         for ours, peers in pairs.items():
             case, result = contestants[ours].label, results[ours]
             speeds += [
@@ -54,4 +52,5 @@ def run() -> list[Row]:
 def charted(rows: list[Row]) -> list[Row]:
     contestants = everyone()
     cases = {contestants[name].label for name in CHARTED}
-    return [row for row in rows if row.case in cases and row.peer != contestants["floor"].label]
+    hidden = (contestants["floor"].label, "splitstep")
+    return [row for row in rows if row.case in cases and not row.peer.startswith(hidden)]

@@ -1,12 +1,15 @@
-"""Who runs the ctr workload, by name."""
+"""Who runs the ctr workload, by name. `NAME@REVISION` is one of splitstep's, at that git revision."""
 
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from benchmarks.ctr.race import ROOT, Contestant
+from benchmarks.ctr.race import Contestant
+from benchmarks.revisions import ROOT, installed
 
 TENSORFLOW_PYTHON = ROOT / ".venv-tensorflow/bin/python"
+TORCHREC_FOLDER = ROOT / ".venv-torchrec"
 _SCRIPTS = "benchmarks/ctr"
 
 
@@ -48,20 +51,51 @@ def _script(label: str, name: str, *args: str) -> Contestant:
     return Contestant(label, [[sys.executable, f"{_SCRIPTS}/{name}.py", *args]])
 
 
+def _on_fbgemm(label: str, library: str) -> Contestant:
+    return replace(_script(label, "with_fbgemm", library), imports=[TORCHREC_FOLDER])
+
+
+def _at(revision: str, contestant: Contestant) -> Contestant:
+    folder = installed(revision)
+    commands = [[*command, "--package", str(folder)] for command in contestant.commands]
+    return replace(contestant, label=f"splitstep at {revision}", commands=commands, imports=[folder])
+
+
+def choose(names: Iterable[str]) -> dict[str, Contestant]:
+    """These contestants, less the peers that are not installed."""
+    known, chosen = everyone(), {}
+    needs = dict.fromkeys(["tensorflow", "tensorflow-2"], TENSORFLOW_PYTHON)
+    needs |= dict.fromkeys(["fbgemm", "torchrec"], TORCHREC_FOLDER)
+    for name in names:
+        plain, _, revision = name.partition("@")
+        if plain not in known:
+            raise SystemExit(f"There is no contestant {plain!r}; choose from {', '.join(known)}.")
+        if name in needs and not needs[name].exists():
+            print(f"Leaving {name} out: `make bench` has not made {needs[name]}.", file=sys.stderr)
+        else:
+            chosen[name] = _at(revision, known[plain]) if revision else known[plain]
+    return chosen
+
+
 def everyone() -> dict[str, Contestant]:
     tcp, two = {"SPLITSTEP_TRANSPORT": "tcp"}, {"trainers": 2, "servers": 1}
     return {
         "one": splitstep("One process"),
         "one-fit": splitstep("One process, `fit`", "--fit"),
         "one-26": splitstep("One process, 26 tables", "--tables", "26"),
+        "adam": splitstep("One process, exact Adam", "--adam", "exact"),
+        "lazy-adam": splitstep("One process, lazy Adam", "--adam", "lazy"),
         "jax": _script("plain JAX + optax", "with_jax", "plain"),
         "jax-sparse": _script("hand-written sparse JAX", "with_jax", "sparse"),
         "floor": _script("the MLP alone", "with_jax", "floor"),
         "torch": _script("PyTorch sparse Embedding", "with_torch"),
+        "fbgemm": _on_fbgemm("FBGEMM", "fbgemm"),
+        "torchrec": _on_fbgemm("TorchRec", "torchrec"),
         "server": splitstep("1 trainer + 1 server", servers=1),
         "server-fit": splitstep("1 trainer + 1 server, `fit`", "--fit", servers=1),
         "server-tcp": splitstep("1 trainer + 1 server, TCP alone", servers=1, **tcp),
-        "server-26": splitstep("1 trainer + 1 server, 26 tables", "--tables", "26", servers=1),
+        "servers": splitstep("1 trainer + 2 servers", servers=2),
+        "servers-26": splitstep("1 trainer + 2 servers, 26 tables", "--tables", "26", servers=2),
         "torch-rpc": torch_rpc(1),
         "tensorflow": tensorflow(1),
         "async": splitstep("2 trainers + 1 server, asynchronous", "--asynchronous", **two),

@@ -19,8 +19,8 @@ import psutil
 from benchmarks.ctr.turns import SOCKET_VARIABLE
 from benchmarks.ctr.workload import EXAMPLES
 from benchmarks.harness import interleave
+from benchmarks.revisions import ROOT
 
-ROOT = Path(__file__).parents[2]
 _DEADLINE = 300
 _WARM_UP_STEPS = 8
 _LEAST_STEPS = 4
@@ -32,7 +32,8 @@ _STAY_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo", "NO_G
 class Contestant:
     """`commands` start together, from the repository's root. "{scratch}" in one is a fresh folder.
 
-    `drivers` is how many processes call `take_turns`, if not every trainer does.
+    `drivers` is how many processes call `take_turns`, if not every trainer does. `imports` are folders to
+    search for modules before any other.
     """
 
     label: str
@@ -40,6 +41,7 @@ class Contestant:
     trainers: int = 1
     drivers: int | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
+    imports: Sequence[Path] = ()
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,11 @@ class Result:
     first_step_seconds: float
     trainer_peak_bytes: int
     other_peak_bytes: int  # Of the largest process that is not a trainer.
+    steps: int  # In the timed turns.
+    other_growth_bytes: int  # The most that the resident memory of such a process grew in those steps.
 
 
-def race(contestants: Mapping[str, Contestant], rounds: int = 13, seconds: float = 0.35) -> dict[str, Result]:
+def race(contestants: Mapping[str, Contestant], rounds: int = 11, seconds: float = 0.25) -> dict[str, Result]:
     """Medians over `rounds` turns of about `seconds`. Raises unless every contestant's loss falls."""
     with ExitStack() as stack:
         runners = {name: stack.enter_context(_started(one, seconds)) for name, one in contestants.items()}
@@ -68,11 +72,14 @@ class _Runner:
         self._trainer_pids: set[int] = set()
         self._steps = _WARM_UP_STEPS
         self._first_step_seconds = 0.0
+        self._timed_steps = 0
+        self._warm_bytes: dict[int, int] = {}
 
     def start(self) -> None:
         contestant, address = self._contestant, str(self._scratch / "turns")
         environment = {**os.environ, **_STAY_ON_LOOPBACK, **contestant.environment, SOCKET_VARIABLE: address}
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
+        folders = [*map(str, contestant.imports), str(ROOT), os.getenv("PYTHONPATH")]
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
         with socket.create_server(address, family=socket.AF_UNIX) as listener:
             launched = time.perf_counter()
             with (self._scratch / "log").open("ab") as log:
@@ -91,6 +98,7 @@ class _Runner:
         self._train(_WARM_UP_STEPS)
         self.turn()
         self.turn()
+        self._timed_steps, self._warm_bytes = 0, self._memory("VmRSS")
 
     def turn(self) -> float:
         self._signal(signal.SIGCONT)
@@ -98,6 +106,7 @@ class _Runner:
         self._train(steps)
         elapsed = time.perf_counter() - start
         self._signal(signal.SIGSTOP)
+        self._timed_steps += steps
         self._steps = max(_LEAST_STEPS, round(steps * self._seconds / elapsed))
         return steps * self._contestant.trainers * EXAMPLES / elapsed
 
@@ -106,9 +115,11 @@ class _Runner:
         print(f"{self._contestant.label}: {speed:,.0f}/s, loss {first:.3f} to {last:.3f}", file=sys.stderr)
         if not last < _LOSS_MUST_FALL_TO * first:
             raise self._failure(f"did not learn: its loss went from {first} to {last}")
-        peaks = {process.pid: _peak_bytes(process.pid) for process in self._family if process.is_running()}
+        peaks, now = self._memory("VmHWM"), self._memory("VmRSS")
         trainer_peak = max(peaks.pop(pid) for pid in self._trainer_pids)
-        return Result(speed, self._first_step_seconds, trainer_peak, max(peaks.values(), default=0))
+        growth = max((now[pid] - self._warm_bytes.get(pid, 0) for pid in peaks), default=0)
+        other_peak = max(peaks.values(), default=0)
+        return Result(speed, self._first_step_seconds, trainer_peak, other_peak, self._timed_steps, growth)
 
     def stop(self) -> None:
         self._signal(signal.SIGKILL)
@@ -147,6 +158,11 @@ class _Runner:
             with suppress(psutil.NoSuchProcess):
                 member.send_signal(number)
 
+    def _memory(self, field: str) -> dict[int, int]:
+        return {
+            process.pid: _status_bytes(process.pid, field) for process in self._family if process.is_running()
+        }
+
     def _failure(self, what: str) -> RuntimeError:
         log = (self._scratch / "log").read_text(errors="replace")
         return RuntimeError(f"{self._contestant.label} {what}. Its output ends:\n{log[-6000:]}")
@@ -163,6 +179,6 @@ def _started(contestant: Contestant, seconds: float) -> Iterator[_Runner]:
             runner.stop()
 
 
-def _peak_bytes(pid: int) -> int:
+def _status_bytes(pid: int, field: str) -> int:
     fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-    return 1024 * int(fields.get("VmHWM", "0").split()[0])
+    return 1024 * int(fields.get(field, "0").split()[0])

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 from functools import partial
+from pathlib import Path
 
 import optax
 
@@ -16,18 +17,21 @@ def main():
     parser.add_argument("--rows", type=int, default=workload.ROWS, help="in all the tables together")
     parser.add_argument("--tables", type=int, default=1, choices=[1, workload.IDS])
     parser.add_argument("--asynchronous", action="store_true")
-    parser.add_argument("--lazy-adam", action="store_true")
+    parser.add_argument("--adam", choices=["exact", "lazy"], help="in place of Adagrad")
+    parser.add_argument("--package", type=Path, help="the folder that splitstep must be imported from")
     parser.add_argument("--fit", action="store_true", help="call fit instead of step")
     options = parser.parse_args()
+    if options.package and not Path(ss.__file__).is_relative_to(options.package):
+        parser.error(f"splitstep was imported from {ss.__file__}")
 
     rows = options.rows // options.tables
     batches = workload.batches(ss.job().index, rows)
     with ss.Trainer(
         jax_model.loss_fn,
-        optax.adam(1e-3) if options.lazy_adam else jax_model.adagrad(),
+        optax.adam(1e-3) if options.adam else jax_model.adagrad(),
         partial(jax_model.init, rows=rows, tables=options.tables),
         strategy=ss.Servers(staleness=None) if options.asynchronous else None,
-        lazy=options.lazy_adam,
+        lazy=options.adam == "lazy",
     ) as trainer:
 
         def train(steps):

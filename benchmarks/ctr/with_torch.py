@@ -29,10 +29,13 @@ def loss_fn(fetch, batch):
 
     Each row is fetched once, which leaves far less for the sparse gradient to carry and to sort.
     """
-    features, clicks = torch.from_numpy(batch["features"]), torch.from_numpy(batch["clicks"])
     unique, positions = map(torch.from_numpy, np.unique(batch["ids"], return_inverse=True))
     rows, layers = fetch(unique)
-    rows = rows.index_select(0, positions.flatten())
+    return mlp_loss(layers, rows.index_select(0, positions.flatten()), batch)
+
+
+def mlp_loss(layers, rows, batch):
+    features, clicks = torch.from_numpy(batch["features"]), torch.from_numpy(batch["clicks"])
     x = torch.cat([rows.view(len(features), -1), features], dim=1)
     for weights, bias in zip(layers[:-2:2], layers[1:-2:2], strict=True):
         x = torch.addmm(bias, x, weights).relu_()
