@@ -21,7 +21,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/.dev .venv-tensorflow/.installed
+bench: $(VENV)/.dev .venv-tensorflow/.installed .venv-torchrec/.installed
 	$(BIN)/python -m benchmarks --write
 
 $(BIN)/python:
@@ -39,4 +39,8 @@ $(VENV)/.dev: pyproject.toml | $(BIN)/python
 .venv-tensorflow/.installed: benchmarks/tensorflow.txt
 	$(PYTHON) -m venv .venv-tensorflow
 	.venv-tensorflow/bin/python -m pip install --quiet --requirement $<
+	touch $@
+
+.venv-torchrec/.installed: benchmarks/torchrec.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv-torchrec --requirement $<
 	touch $@
