@@ -8,4 +8,5 @@
 | `strategies` | `AllReduce`, `Servers`, `Hybrid` and `Geo` |
 | `paths` | Which arrays a user means by `"embed/item"` or `"embed/*"` |
 | `layout` | Which shard holds which rows |
+| `keyed` | Keyed tables: their settings, string hashes, and which shard holds which key |
 """
