@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from splitstep import torch as torch
     from splitstep._cluster import job as job
     from splitstep._jax.spmd import data_parallel as data_parallel
     from splitstep._jax.spmd import pmap as pmap
@@ -43,7 +44,7 @@ __all__ = list(_HOMES)
 if not TYPE_CHECKING:  # Type checkers would take it for a promise that every name exists.
 
     def __getattr__(name: str) -> Any:
-        if name in ("rpc", "testing"):
+        if name in ("rpc", "testing", "torch"):
             return importlib.import_module(f"splitstep.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'splitstep' has no attribute {name!r}")

@@ -1,7 +1,11 @@
-"""PyTorch's RPC, distributed autograd, `DistributedOptimizer` and `RemoteModule`, on `splitstep.rpc`.
+"""splitstep for PyTorch: `Trainer` for unchanged models, and PyTorch's RPC family on `splitstep.rpc`.
 
-Import them from here, or call `install()` to put them in place of PyTorch's. docs/pytorch.md is the manual.
+Import RPC, distributed autograd, `DistributedOptimizer` and `RemoteModule` from here, or call `install()` to
+put them in place of PyTorch's. docs/pytorch.md is their manual.
 """
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 # First: under `python -m splitstep.torch` this import runs `install`, which must find no module half loaded.
 import torch as _torch  # noqa: F401
@@ -11,4 +15,14 @@ from ._install import install
 from ._optimizer import DistributedOptimizer
 from ._remote_module import RemoteModule
 
-__all__ = ["DistributedOptimizer", "RemoteModule", "autograd", "install", "rpc"]
+if TYPE_CHECKING:
+    from ._trainer.deferred import deferred
+
+__all__ = ["DistributedOptimizer", "RemoteModule", "autograd", "deferred", "install", "rpc"]
+
+if not TYPE_CHECKING:  # Loaded on first use: they need the engine and Dynamo, which RPC does without.
+
+    def __getattr__(name: str) -> Any:
+        if name not in ("deferred",):
+            raise AttributeError(f"module 'splitstep.torch' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"splitstep.torch._trainer.{name.lower()}"), name)
