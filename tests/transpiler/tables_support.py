@@ -70,6 +70,21 @@ class Split:
                 whole[leaf] = grad
         return loss, whole
 
+    def on_gathered_rows(self):
+        """The loss and whole gradients, from buffers that have one row for each id."""
+        params, ids = (
+            self.fetch()[0],
+            {t.leaf: i for t, i in zip(self.lookups.tables, self.ids(), strict=True)},
+        )
+        params = [self.arrays[leaf][ids[leaf]] if leaf in ids else array for leaf, array in enumerate(params)]
+        loss, grads = self._value_and_grad(
+            lambda p, rest: self.lookups.run(p, *rest), params, [None] * len(ids)
+        )
+        whole = {leaf: np.zeros_like(self.arrays[leaf]) for leaf in self.trained}
+        for leaf, grad in grads.items():
+            np.add.at(whole[leaf], ids.get(leaf, ...), grad)
+        return loss, whole
+
     def on_whole(self):
         return self._value_and_grad(lambda params, rest: self.fn(params, rest[1]), self.arrays, None)
 

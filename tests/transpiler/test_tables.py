@@ -12,6 +12,7 @@ from jax.experimental import io_callback
 
 from splitstep._jax.transpiler.loss.tables import trace_lookups
 from splitstep._spec.arrays import ArraySpec
+from splitstep.testing import assert_close
 from tests.transpiler.tables_support import Split, normal
 
 IDS = np.array([[3, 9, 3], [0, -2, 7]], np.int32)
@@ -302,3 +303,15 @@ def test_an_id_that_jax_would_truncate_to_32_bits_is_reported_whole(name):
 
 def test_a_hash_may_truncate():
     assert split(lambda t, i: t[i.astype(jnp.int32) % 20], np.array([2**32 + 3])).ids()[0].tolist() == [3]
+
+
+@pytest.mark.parametrize("name", ["several", "and fixed rows", "column range", "cond in scan", "vmap"])
+def test_rows_may_come_gathered(name):
+    result = split(TABLES[name][0])
+    assert_close(result.on_gathered_rows(), result.on_whole())
+
+
+def test_gathered_rows_follow_jax_out_of_range():
+    reads = [EDGES[name][0] for name in ("indexing", "take", "clip", "fill")]
+    result = split(lambda t, i: jnp.stack([read(t, i) for read in reads]), np.array([-1, -25, 4]))
+    assert_close(result.on_gathered_rows(), result.on_whole())

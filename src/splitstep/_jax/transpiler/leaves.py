@@ -22,12 +22,13 @@ def struct_of(array: ArraySpec) -> jax.ShapeDtypeStruct:
 
 
 @dataclass(frozen=True)
-class _Static:
+class _StaticLeaf:
+    path: str
     value: Any
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _ArrayLeaf:
     key_impl: Any = None
 
 
@@ -36,27 +37,32 @@ class TreeSpec:
     """A pytree with its arrays taken out."""
 
     treedef: Any
-    slots: tuple[_Static | _Slot, ...]
+    slots: tuple[_StaticLeaf | _ArrayLeaf, ...]
     leaves: tuple[ArraySpec, ...]
 
+    @property
+    def statics(self) -> dict[str, Any]:
+        """The leaves that are not arrays, by path."""
+        return {slot.path: slot.value for slot in self.slots if isinstance(slot, _StaticLeaf)}
+
     def fill(self, arrays: Sequence[Array]) -> PyTree:
-        """The tree with `arrays` in place of `leaves`."""
+        """Return the tree with `arrays` in place of `leaves`."""
         return self._build(arrays, keep_static=True)
 
     def on_host(self, arrays: Sequence[Array]) -> PyTree:
-        """Like `fill`, with NumPy's arrays handed over to JAX. They stay in host memory until used."""
+        """Return the tree with `arrays` in it as JAX's arrays, which stay in host memory until used."""
         with jax.default_device(jax.local_devices(backend="cpu")[0]):
             return self.fill(jax.device_put(list(arrays)))
 
     def fill_arrays_only(self, arrays: Sequence[Array | None]) -> PyTree:
-        """Like `fill`, with `None` for static leaves: the tree that an optimizer is given."""
+        """Return the tree that an optimizer is given: with `arrays` in it, and `None` for static leaves."""
         return self._build(arrays, keep_static=False)
 
     def _build(self, arrays: Sequence[Array | None], keep_static: bool) -> PyTree:
         remaining = iter(arrays)
         values = []
         for slot in self.slots:
-            if isinstance(slot, _Static):
+            if isinstance(slot, _StaticLeaf):
                 values.append(slot.value if keep_static else None)
             elif (array := next(remaining)) is None or slot.key_impl is None:
                 values.append(array)
@@ -66,19 +72,19 @@ class TreeSpec:
 
 
 def take_apart(tree: PyTree) -> tuple[list[Array], TreeSpec]:
-    """The arrays of `tree` in order, and what puts them back. Works on tracers."""
+    """Return the arrays of `tree` in order, and what puts them back. Works on tracers."""
     pairs, treedef = jax.tree_util.tree_flatten_with_path(tree)
     arrays, leaves = [], []
-    slots: list[_Static | _Slot] = []
+    slots: list[_StaticLeaf | _ArrayLeaf] = []
     for path, value in pairs:
         if not isinstance(value, jax.Array | np.ndarray | np.generic):
-            slots.append(_Static(value))
+            slots.append(_StaticLeaf(jax.tree_util.keystr(path), value))
             continue
         if isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key):
-            slots.append(_Slot(jax.random.key_impl(value)))
+            slots.append(_ArrayLeaf(jax.random.key_impl(value)))
             value = jax.random.key_data(value)
         else:
-            slots.append(_Slot())
+            slots.append(_ArrayLeaf())
         arrays.append(value)
         dtype = np.dtype(jax.dtypes.canonicalize_dtype(value.dtype))
         leaves.append(ArraySpec(jax.tree_util.keystr(path), tuple(value.shape), dtype))

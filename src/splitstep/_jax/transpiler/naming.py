@@ -6,13 +6,14 @@ from typing import Any
 
 
 def name_of(function: Any) -> str:
+    """Return a function's name, looking through `functools.partial`."""
     while isinstance(function, functools.partial):
         function = function.func
     return str(getattr(function, "__name__", type(function).__name__))
 
 
 def named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """`function` under the name that `jax.jit` gives its module and its operations' metadata."""
+    """Return `function` under the name that `jax.jit` gives its module and its operations' metadata."""
 
     def renamed(*args: Any) -> Any:
         return function(*args)

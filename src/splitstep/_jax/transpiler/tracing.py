@@ -16,8 +16,8 @@ from splitstep._spec.arrays import Array
 
 
 @dataclass(frozen=True)
-class Source:
-    """What the user wrote, so that JAX's errors speak of that and not of our flat lists."""
+class DebugInfo:
+    """The user's function and its arguments' names, for JAX's errors to use in place of our flat lists."""
 
     function: Callable[..., Any]
     paths: Mapping[str, Sequence[str]]  # For each argument in order, its arrays' paths.
@@ -25,7 +25,9 @@ class Source:
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True)
-class _Argument:
+class _NamedArrays:
+    """The arrays of one of the user's arguments, as a pytree whose keys are their paths."""
+
     paths: tuple[str, ...]
     arrays: Sequence[Array]
 
@@ -40,26 +42,29 @@ class _Argument:
 def trace(
     flat: Callable[[list[Array]], Sequence[Array]],
     structs: Sequence[jax.ShapeDtypeStruct],
-    source: Source | None,
+    debug_info: DebugInfo | None,
 ) -> ClosedJaxpr:
-    if source is None:
+    """Trace a function of a list of arrays."""
+    if debug_info is None:
         return jax.make_jaxpr(flat)(list(structs))
 
-    def traced(*arguments: _Argument) -> Sequence[Array]:
+    def traced(*arguments: _NamedArrays) -> Sequence[Array]:
         return flat([array for argument in arguments for array in argument.arrays])
 
-    function = source.function
+    function = debug_info.function
     while isinstance(function, functools.partial):
         function = function.func
-    names = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in source.paths]
+    names = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in debug_info.paths]
     vars(traced).update(__wrapped__=function, __signature__=inspect.Signature(names))
     remaining = iter(structs)
-    arguments = [_Argument(tuple(paths), [*islice(remaining, len(paths))]) for paths in source.paths.values()]
+    arguments = [
+        _NamedArrays(tuple(paths), [*islice(remaining, len(paths))]) for paths in debug_info.paths.values()
+    ]
     return jax.make_jaxpr(traced)(*arguments)
 
 
 def has_closing_rule(jaxpr: Jaxpr) -> bool:
-    """Whether a custom derivative closes over a value of the trace.
+    """Return whether a custom derivative closes over a value of the trace.
 
     JAX runs such a rule only when it differentiates, and by then the trace and its values are gone.
     """

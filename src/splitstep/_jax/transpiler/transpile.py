@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from splitstep._jax.transpiler.calls import Call, flatten_call, flatten_optimizer_args
+from splitstep._jax.transpiler.calls import FlatCall, flatten_call, flatten_optimizer_args
 from splitstep._jax.transpiler.leaves import PyTree
 from splitstep._jax.transpiler.loss.programs import TrainerProgram, trace_loss
 from splitstep._jax.transpiler.model import Lazy, start_state, trace_model
@@ -64,7 +64,7 @@ def transpile(
     return Plan(model, layout, strategy, trainers, program, _touched(program, carried, call), keywords.arrays)
 
 
-def _touched(program: TrainerProgram, carried: list[Array], call: Call) -> dict[int, int]:
+def _touched(program: TrainerProgram, carried: list[Array], call: FlatCall) -> dict[int, int]:
     """How many distinct rows of each table the batch reads, if its values tell."""
     lookups = program.lookups
     if lookups.id_leaves or any(isinstance(array, jax.ShapeDtypeStruct) for array in call.arrays):

@@ -153,4 +153,4 @@ def _pick(node: Node, whole: Array, span: Span, numbers: Array) -> Array:
 
 def split_startup(start: Callable[[Array], Sequence[Array]], outputs_of_interest: Collection[int]) -> Startup:
     """Traces `start`, a function from a typed key to a flat list of arrays, once."""
-    return Startup(jax.make_jaxpr(start)(jax.eval_shape(jax.random.key, 0)), outputs_of_interest)
+    return Startup(jax.make_jaxpr(start)(jax.eval_shape(lambda: jax.random.key(0))), outputs_of_interest)

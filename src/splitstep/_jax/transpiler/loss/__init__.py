@@ -4,6 +4,10 @@
 |---|---|
 | `programs` | The programs of one trace of a user's function |
 | `tables` | Which params are tables, and the function on buffers of their rows |
+| `results` | Checks what a loss returns |
+| `draws` | Gives each trainer its own draws from the random streams in `state` |
+| `missed` | Finds the dense params that are also looked up |
+| `dependencies` | Which inputs each value depends on |
 | `routes` | Follows a param through nested jaxprs to its look-ups |
 | `reads` | Recognises the primitives that read single rows |
 | `replay` | Evaluates a jaxpr with its look-ups replaced |

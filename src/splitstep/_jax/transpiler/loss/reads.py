@@ -38,7 +38,7 @@ def _aval(atom: Any) -> Any:
 
 
 def keeps_rows(eqn: JaxprEqn) -> bool:
-    """Whether row i of the result is a cast or a rearrangement of row i of the only operand."""
+    """Return whether row i of the result is a cast or a rearrangement of row i of the only operand."""
     if len(eqn.invars) != 1 or len(eqn.outvars) != 1:
         return False
     if eqn.primitive in _ELEMENTWISE or eqn.primitive in _PLACEMENTS:
@@ -58,7 +58,7 @@ def keeps_rows(eqn: JaxprEqn) -> bool:
 
 
 def rows_read(eqn: JaxprEqn) -> int | None:
-    """How many single rows `eqn` reads from its first operand, or `None` if it does anything else."""
+    """Return how many single rows `eqn` reads from its first operand, or `None` if it does otherwise."""
     match eqn.primitive:
         case primitives.gather_p if (
             0 in eqn.params["dimension_numbers"].start_index_map and eqn.params["slice_sizes"][0] == 1
@@ -72,7 +72,7 @@ def rows_read(eqn: JaxprEqn) -> int | None:
 
 
 def widen(rows: Array) -> Array:
-    """Buffers are held in at least float32, so that the gradients of repeated ids add up in it."""
+    """Return rows in at least float32, so that the gradients of repeated ids add up in it."""
     narrow = jnp.issubdtype(rows.dtype, jnp.floating) and rows.dtype.itemsize < 4
     return rows.astype(jnp.float32) if narrow else rows
 
@@ -91,6 +91,8 @@ def apply_to_rows(eqn: JaxprEqn, buffer: Array) -> Array:
 
 @dataclass(frozen=True)
 class _Gather:
+    """The parameters of a `lax.gather`."""
+
     dimensions: lax.GatherDimensionNumbers
     slice_sizes: tuple[int, ...]
     mode: _Mode
@@ -108,7 +110,7 @@ class _Gather:
 
 
 def signed(indices: Array) -> Array:
-    """Indices of any integer type in JAX's default one. Those too large for it stay too large."""
+    """Return indices of any integer type in JAX's default one. Those too large for it stay too large."""
     indices, dtype = jnp.asarray(indices), jax.dtypes.canonicalize_dtype(np.int64)
     if np.iinfo(indices.dtype).max > np.iinfo(dtype).max:
         indices = jnp.minimum(indices, indices.dtype.type(np.iinfo(dtype).max))
@@ -116,7 +118,7 @@ def signed(indices: Array) -> Array:
 
 
 def _as_gather(eqn: JaxprEqn, operands: Sequence[Array]) -> tuple[_Gather, Array]:
-    """The gather that `eqn` amounts to, and its indices. `operands` are those after the table."""
+    """Return the gather that `eqn` amounts to, and its indices. `operands` are those after the table."""
     params = eqn.params
     if eqn.primitive is primitives.gather_p:
         gather = _Gather(
@@ -135,7 +137,7 @@ def _as_gather(eqn: JaxprEqn, operands: Sequence[Array]) -> tuple[_Gather, Array
 
 
 def _allows_any_id(gather: _Gather, table: Any) -> bool:
-    """Whether the user said what an id past the end means."""
+    """Return whether the user said what an id past the end means."""
     if gather.mode is _Mode.CLIP:
         # `table[i]` with a scalar is a dynamic slice, which clips unasked. Under vmap it keeps this form.
         every_axis = gather.dimensions.start_index_map == tuple(range(table.ndim))
@@ -149,13 +151,13 @@ def _allows_any_id(gather: _Gather, table: Any) -> bool:
 
 
 def written_ids(eqn: JaxprEqn, operands: Sequence[Array]) -> Array:
-    """The row numbers that `eqn` is given, as a vector, whether in range or not."""
+    """Return the row numbers that `eqn` is given, as a vector, whether in range or not."""
     gather, indices = _as_gather(eqn, operands)
     return indices[..., gather.row_component].ravel()
 
 
 def row_ids(eqn: JaxprEqn, operands: Sequence[Array]) -> Array:
-    """The rows that `eqn` reads, as a vector. An id that is an error stays past the end."""
+    """Return the rows that `eqn` reads, as a vector. An id that is an error stays past the end."""
     gather, _ = _as_gather(eqn, operands)
     table = _aval(eqn.invars[0])
     ids = written_ids(eqn, operands)
@@ -165,10 +167,27 @@ def row_ids(eqn: JaxprEqn, operands: Sequence[Array]) -> Array:
     return jnp.maximum(ids, NO_ROW if fills else 0)
 
 
-def read_rows(eqn: JaxprEqn, buffer: Array, operands: Sequence[Array], positions: Array) -> Array:
-    """The result of `eqn`, given where each of its `row_ids` lies in `buffer`."""
+@dataclass(frozen=True)
+class InOrder:
+    """The positions of a look-up whose rows lie in the buffer from `start` on, one for each id."""
+
+    start: int
+    shape: tuple[int, ...]
+
+    def array(self) -> Array:
+        return jnp.arange(self.start, self.start + math.prod(self.shape), dtype=np.int32).reshape(self.shape)
+
+
+def read_rows(eqn: JaxprEqn, buffer: Array, operands: Sequence[Array], positions: Array | InOrder) -> Array:
+    """Return the result of `eqn`, given where each of its `row_ids` lies in `buffer`."""
     gather, indices = _as_gather(eqn, operands)
     table = _aval(eqn.invars[0])
+    if isinstance(positions, InOrder):
+        if _takes_whole_rows(gather, table, indices.ndim - 1):
+            rows = lax.slice_in_dim(buffer, positions.start, positions.start + math.prod(positions.shape))
+            shape = _aval(eqn.outvars[0]).shape
+            return _as_gathered(gather, table, rows.reshape(shape), indices[..., 0]).astype(table.dtype)
+        positions = positions.array()
     ids = indices[..., gather.row_component, None]
     # Ranks and dtypes agree throughout, since the user may have forbidden implicit promotion.
     is_row = np.arange(indices.shape[-1]) == gather.row_component
@@ -184,9 +203,31 @@ def read_rows(eqn: JaxprEqn, buffer: Array, operands: Sequence[Array], positions
     return rows.astype(table.dtype)
 
 
+def _takes_whole_rows(gather: _Gather, table: Any, id_axes: int) -> bool:
+    """Return whether a gather's result is its rows, whole, one after another."""
+    dimensions = gather.dimensions
+    return (
+        dimensions.start_index_map == (0,)
+        and gather.slice_sizes[1:] == table.shape[1:]
+        and not dimensions.operand_batching_dims
+        and min(dimensions.offset_dims, default=id_axes) >= id_axes
+    )
+
+
+def _as_gathered(gather: _Gather, table: Any, rows: Array, ids: Array) -> Array:
+    """Give rows that were fetched for `ids` the value and the gradient that `gather` has out of range."""
+    if gather.mode is _Mode.CLIP:
+        return rows
+    inside = lax.broadcast_in_dim((ids >= 0) & (ids < table.shape[0]), rows.shape, range(ids.ndim))
+    fills = gather.mode is _Mode.FILL_OR_DROP
+    return lax.select(
+        inside, rows, jnp.full_like(rows, gather.fill_value) if fills else lax.stop_gradient(rows)
+    )
+
+
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _gather_unchecked(gather: _Gather, buffer: Array, found: Array, dropped: Array) -> Array:
-    """Out of range, plain indexing reads the nearest row and drops the gradient.
+    """Gather as plain indexing does: out of range, it reads the nearest row and drops the gradient.
 
     Dropping it by index, rather than with a mask, costs no pass over the gradient.
     """

@@ -1,4 +1,4 @@
-"""Run a route again: once to collect the ids of its look-ups, and once on fetched rows.
+"""Runs a route again: once to collect the ids of its look-ups, and once on fetched rows.
 
 Each look-up has one slot in a flat list, in the order of `Route.sites`. Positions go in through the
 slots and ids come out through them; a loop scans over its slots and stacks what they give.
@@ -19,13 +19,14 @@ from jax.extend.core import JaxprEqn, Primitive, primitives
 from splitstep._jax.transpiler.jaxprs import bind, environment, in_place_of, read, scan_counts
 from splitstep._jax.transpiler.loss.reads import (
     NO_ROW,
+    InOrder,
     apply_to_rows,
     read_rows,
     row_ids,
     signed,
     written_ids,
 )
-from splitstep._jax.transpiler.loss.routes import Call, Read, Route, Site, View
+from splitstep._jax.transpiler.loss.routes import LookupSite, Nested, Read, Route, View
 from splitstep._spec.arrays import Array
 
 # A jaxpr's outputs, and what each of its look-ups gave.
@@ -40,6 +41,8 @@ _skipped_p.def_abstract_eval(lambda marker, *, avals: avals)
 
 
 class _Replay(ABC):
+    """An interpreter of routes. Subclasses say what a look-up, a view and any other equation do."""
+
     @abstractmethod
     def look_up(self, eqn: JaxprEqn, args: list[Array], slot: Array | None) -> _Result: ...
 
@@ -50,8 +53,8 @@ class _Replay(ABC):
     def other(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]: ...
 
     @abstractmethod
-    def not_reached(self, site: Site) -> Array | None:
-        """What a look-up gives when its branch is not taken."""
+    def not_reached(self, site: LookupSite) -> Array | None:
+        """Return what a look-up gives when its branch is not taken."""
 
     def __call__(self, route: Route, args: Sequence[Array], slots: Sequence[Array | None]) -> _Result:
         values = environment(route.program, args)
@@ -63,7 +66,7 @@ class _Replay(ABC):
                 match step:
                     case Read():
                         results, more = self.look_up(eqn, operands, next(remaining))
-                    case Call(bodies):
+                    case Nested(bodies):
                         inner = [list(islice(remaining, len(body.sites))) for body in bodies]
                         results, more = self._call(eqn, bodies, operands, inner)
                     case View():
@@ -79,6 +82,8 @@ class _Replay(ABC):
     ) -> _Result:
         params = eqn.params
         result: _Result
+        if eqn.primitive not in (primitives.jit_p, primitives.closed_call_p):
+            slots = [[slot.array() if isinstance(slot, InOrder) else slot for slot in body] for body in slots]
         match eqn.primitive:
             case primitives.cond_p:
                 branches = [partial(self._branch, bodies, taken) for taken in range(len(bodies))]
@@ -118,7 +123,7 @@ class _Replay(ABC):
 
 @final
 class CollectIds(_Replay):
-    """Gives each look-up's ids. Effects are left out, and their results made to depend on `marker`."""
+    """A replay that gives each look-up's ids. It leaves effects out; their results depend on `marker`."""
 
     def __init__(self, marker: Array) -> None:
         self._marker = marker
@@ -153,15 +158,15 @@ class CollectIds(_Replay):
     def _in_full(self, values: Sequence[Array]) -> list[Array]:
         return [signed(self._truncated.get(id(value), (value, value))[1]) for value in values]
 
-    def not_reached(self, site: Site) -> Array:
+    def not_reached(self, site: LookupSite) -> Array:
         return jnp.full(site.shape, NO_ROW, int)
 
 
 @final
 class OnRows(_Replay):
-    """Takes a buffer in place of each table, and each look-up's positions in it."""
+    """A replay that takes a buffer in place of each table, and each look-up's positions in it."""
 
-    def look_up(self, eqn: JaxprEqn, args: list[Array], slot: Array) -> _Result:
+    def look_up(self, eqn: JaxprEqn, args: list[Array], slot: Array | InOrder) -> _Result:
         return [read_rows(eqn, args[0], args[1:], slot)], [None]
 
     def view(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
@@ -170,5 +175,5 @@ class OnRows(_Replay):
     def other(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
         return bind(eqn, args)
 
-    def not_reached(self, site: Site) -> None:
+    def not_reached(self, site: LookupSite) -> None:
         return None

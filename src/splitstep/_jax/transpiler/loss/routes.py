@@ -1,11 +1,11 @@
-"""Follow parameters through a jaxpr, to their look-ups or to the first use that needs them whole."""
+"""Follows params through a jaxpr, to their look-ups or to the first use that needs them whole."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, primitives
 
-from splitstep._jax.transpiler.jaxprs import closed, scan_counts, source_line
+from splitstep._jax.transpiler.jaxprs import SourceLine, closed, scan_counts, source_line
 from splitstep._jax.transpiler.loss.reads import keeps_rows, rows_read
 
 # What a value is: the number of the parameter whose rows it holds, or None.
@@ -26,8 +26,8 @@ _USES = {
 
 
 @dataclass(frozen=True)
-class Site:
-    """One look-up."""
+class LookupSite:
+    """One place in a jaxpr where rows of a param are looked up."""
 
     leaf: int
     shape: tuple[int, ...]  # The lengths of the loops around it, then the ids that it reads at a time.
@@ -40,11 +40,11 @@ class View:
 
 @dataclass(frozen=True)
 class Read:
-    """A look-up."""
+    """An operation that looks up rows of a table."""
 
 
 @dataclass(frozen=True)
-class Call:
+class Nested:
     """A call, a loop or a conditional that a table goes into."""
 
     bodies: tuple["Route", ...]
@@ -55,25 +55,26 @@ class Route:
     """A jaxpr, and what each of its equations does to the tables."""
 
     program: ClosedJaxpr
-    steps: tuple[View | Read | Call | None, ...]
-    sites: tuple[Site, ...]  # Depth first.
+    steps: tuple[View | Read | Nested | None, ...]
+    sites: tuple[LookupSite, ...]  # Depth first.
     outputs: tuple[Origin, ...]
 
 
 @dataclass
-class Survey:
+class RouteFinder:
     """Finds routes, and notes on the way which parameters cannot be tables."""
 
     enter_effects: bool = False  # Also enter the calls that hold effects and no table.
-    whole: dict[int, tuple[str, str]] = field(
-        default_factory=dict
-    )  # ArraySpec -> the use and its source line.
+    # By param: its first use that is no look-up, and where that is.
+    whole: dict[int, tuple[str, SourceLine | None]] = field(default_factory=dict)
     looked_up: set[int] = field(default_factory=set)
+    _around: list[JaxprEqn] = field(default_factory=list)  # The equations that hold the present one.
 
     def follow(self, program: ClosedJaxpr, inputs: Sequence[Origin]) -> Route:
+        """Return the route through `program` of the params that `inputs` name."""
         origins = dict(zip(program.jaxpr.invars, inputs, strict=True))
-        steps: list[View | Read | Call | None] = []
-        sites: list[Site] = []
+        steps: list[View | Read | Nested | None] = []
+        sites: list[LookupSite] = []
         for eqn in program.jaxpr.eqns:
             operands = [origins.get(atom) if isinstance(atom, Var) else None for atom in eqn.invars]
             step, results = self._step(eqn, operands, sites)
@@ -83,16 +84,20 @@ class Survey:
         return Route(program, tuple(steps), tuple(sites), tuple(outputs))
 
     def need_whole(self, origins: Sequence[Origin], use: str, eqn: JaxprEqn | None = None) -> None:
+        """Note that these params cannot be tables, because of `use` at `eqn`."""
         for leaf in origins:
             if leaf is not None and leaf not in self.whole:
-                self.whole[leaf] = (use, source_line(eqn) if eqn else "")
+                self.whole[leaf] = (use, source_line([*self._around, eqn]) if eqn else None)
 
     def _step(
-        self, eqn: JaxprEqn, operands: list[Origin], sites: list[Site]
-    ) -> tuple[View | Read | Call | None, Sequence[Origin]]:
+        self, eqn: JaxprEqn, operands: list[Origin], sites: list[LookupSite]
+    ) -> tuple[View | Read | Nested | None, Sequence[Origin]]:
         if all(leaf is None for leaf in operands) and not (self.enter_effects and eqn.effects):
             return None, ()
-        if (entered := self._enter(eqn, operands, sites)) is not None:
+        self._around.append(eqn)
+        entered = self._enter(eqn, operands, sites)
+        self._around.pop()
+        if entered is not None:
             return entered
         if eqn.primitive in (primitives.gather_p, primitives.dynamic_slice_p):
             self.need_whole(operands[1:], "used whole as indices", eqn)
@@ -100,7 +105,7 @@ class Survey:
             if keeps_rows(eqn):
                 return View(), [leaf]
             if (count := rows_read(eqn)) is not None:
-                sites.append(Site(leaf, (count,)))
+                sites.append(LookupSite(leaf, (count,)))
                 if eqn.primitive is not primitives.slice_p:
                     self.looked_up.add(leaf)
                 return Read(), ()
@@ -109,25 +114,25 @@ class Survey:
         return None, ()
 
     def _enter(
-        self, eqn: JaxprEqn, operands: list[Origin], sites: list[Site]
-    ) -> tuple[Call, Sequence[Origin]] | None:
+        self, eqn: JaxprEqn, operands: list[Origin], sites: list[LookupSite]
+    ) -> tuple[Nested, Sequence[Origin]] | None:
         params = eqn.params
         match eqn.primitive:
             case primitives.jit_p | primitives.remat_p | primitives.closed_call_p:
                 body = self.follow(closed(params.get("jaxpr") or params["call_jaxpr"]), operands)
                 sites += body.sites
-                return Call((body,)), body.outputs
+                return Nested((body,)), body.outputs
             case primitives.scan_p:
                 fixed, _ = scan_counts(params)
                 constants, changing = operands[:fixed], operands[fixed:]
                 body = self.follow(params["jaxpr"], constants + [None] * len(changing))
                 self.need_whole([*changing, *body.outputs], _USES["scan"], eqn)
-                sites += [Site(site.leaf, (params["length"], *site.shape)) for site in body.sites]
-                return Call((body,)), ()
+                sites += [LookupSite(site.leaf, (params["length"], *site.shape)) for site in body.sites]
+                return Nested((body,)), ()
             case primitives.cond_p if params.get("branches_platforms") is None:
                 bodies = tuple(self.follow(branch, operands[1:]) for branch in params["branches"])
                 for body in bodies:
                     self.need_whole(body.outputs, "returned whole by a conditional", eqn)
                     sites += body.sites
-                return Call(bodies), ()
+                return Nested(bodies), ()
         return None

@@ -1,56 +1,65 @@
-"""Find the tables of a function, and split it into an id program and a program on fetched rows.
+"""Finds the tables of a function, and splits it into an id program and a program on fetched rows.
 
 A parameter is a table if every use reads single rows of axis 0, at ids that can be computed before
 any row is fetched. Everything else is dense, with a reason.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr
 
-from splitstep._jax.transpiler.jaxprs import evaluate, prune
+from splitstep._jax.transpiler.jaxprs import SourceLine, evaluate, prune
 from splitstep._jax.transpiler.leaves import struct_of
-from splitstep._jax.transpiler.loss.reads import widen
+from splitstep._jax.transpiler.loss.dependencies import inputs_needed, inputs_returned, inputs_with_gradient
+from splitstep._jax.transpiler.loss.missed import find_look_ups
+from splitstep._jax.transpiler.loss.reads import InOrder, widen
 from splitstep._jax.transpiler.loss.replay import CollectIds, OnRows
-from splitstep._jax.transpiler.loss.routes import Route, Survey
-from splitstep._jax.transpiler.tracing import Source, has_closing_rule, trace
+from splitstep._jax.transpiler.loss.routes import Route, RouteFinder
+from splitstep._jax.transpiler.tracing import DebugInfo, has_closing_rule, trace
 from splitstep._spec.arrays import Array, ArraySpec
 
 Function = Callable[[list[Array], list[Array]], Sequence[Array]]
 
 
 @dataclass(frozen=True)
-class Table:
+class TableUse:
+    """How one trace of a function looks up one table."""
+
     leaf: int
     count: int  # Of ids, over all its look-ups.
     sources: tuple[int, ...]  # The inputs that its ids are computed from.
 
 
 @dataclass(frozen=True)
-class _Program:
+class _PrunedJaxpr:
     """A pruned jaxpr, and which of the arguments `[*params, *inputs]` it still takes."""
 
     jaxpr: ClosedJaxpr
     arguments: Sequence[int]
 
-    def follow(self, leaves: Collection[int], survey: Survey) -> Route:
-        return survey.follow(self.jaxpr, [number if number in leaves else None for number in self.arguments])
+    def follow(self, leaves: Collection[int], finder: RouteFinder) -> Route:
+        return finder.follow(self.jaxpr, [number if number in leaves else None for number in self.arguments])
 
 
 @dataclass(frozen=True)
 class Lookups:
     """A function, split at its look-ups. A leaf that is neither a table nor dense is unused."""
 
-    tables: tuple[Table, ...]
-    dense: Mapping[int, str]  # ArraySpec -> why, in the user's words.
+    tables: tuple[TableUse, ...]
+    dense: Mapping[int, str]  # By param: why, in the user's words.
+    lines: Mapping[int, SourceLine | None]  # By dense param: the line that makes it so.
+    missed: frozenset[int]  # The dense params that are also looked up.
+    differentiable: frozenset[int]  # The params that a gradient of the first output can reach.
+    unchanged: frozenset[int]  # The outputs that `run` leaves out, since they are state returned as it was.
     id_leaves: tuple[int, ...]  # The `fixed` leaves that ids are computed from. They are dense.
     _params: Sequence[ArraySpec] = field(repr=False)
-    _id_program: _Program = field(repr=False)
-    _program: _Program = field(repr=False)
+    _id_program: _PrunedJaxpr = field(repr=False)
+    _program: _PrunedJaxpr = field(repr=False)
     _route: Route = field(repr=False)
     _original: Function | None = field(repr=False)  # Run in place of a trace that cannot be differentiated.
 
@@ -58,8 +67,13 @@ class Lookups:
     def has_effects(self) -> bool:
         return bool(self._program.jaxpr.effects)
 
+    def explain(self, param: int) -> str:
+        """Return why a param is dense, with the user's line if it is known."""
+        why, line = self.dense[param], self.lines.get(param)
+        return why if line is None or why.endswith(str(line)) else f"{why}, at {line}"
+
     def ids(self, inputs: Sequence[Array], fixed: Mapping[int, Array] | None = None) -> list[Array]:
-        """Each table's ids, as a vector. Traceable, and runs no effects.
+        """Return each table's ids, as a vector. Traceable, and runs no effects.
 
         An id is the row read, after wrapping and clipping, or -1 where none is read. It stays past the
         end only if the look-up did not say what that means, and below -1 only if JAX would truncate it.
@@ -69,27 +83,40 @@ class Lookups:
         return evaluate(self._id_program.jaxpr, [known[number] for number in self._id_program.arguments])
 
     def run(
-        self, params: Sequence[Array | None], positions: Sequence[Array], inputs: Sequence[Array]
-    ) -> list[Array]:
-        """The function's outputs. Traceable, and differentiable in `params`.
+        self, params: Sequence[Array | None], positions: Sequence[Array | None], inputs: Sequence[Array]
+    ) -> list[Array | None]:
+        """Return the function's outputs, with `None` for the `unchanged`. Differentiable in `params`.
 
-        A table comes as a buffer, in which row `ids[t][j]` lies at `positions[t][j]`. Rows that no
-        position names are never read. A half-precision table's buffer may also come as float32.
+        A table comes as a buffer, in which row `ids[t][j]` lies at `positions[t][j]`, or at `j` if
+        `positions[t]` is `None`. Rows that no position names are never read. A half-precision table's
+        buffer may also come as float32.
         """
         if self._original is not None:
-            return list(self._original(list(params), list(inputs)))
+            outputs = self._original(list(params), list(inputs))
+            return [None if number in self.unchanged else output for number, output in enumerate(outputs)]
         arguments: list[Array] = [*params, *inputs]
+        shapes: dict[int, list[tuple[int, ...]]] = {table.leaf: [] for table in self.tables}
+        for site in self._route.sites:
+            shapes[site.leaf].append(site.shape)
         pieces = {}
         for table, places in zip(self.tables, positions, strict=True):
             leaf = self._params[table.leaf]
             # A gather is ill-formed on an empty operand, even with no indices.
             buffer = arguments[table.leaf] if table.count else jnp.zeros((1, *leaf.shape[1:]), leaf.dtype)
             arguments[table.leaf] = widen(jnp.asarray(buffer))
-            sizes = [math.prod(site.shape) for site in self._route.sites if site.leaf == table.leaf]
-            pieces[table.leaf] = iter(jax.lax.split(jnp.asarray(places), sizes))
-        slots = [next(pieces[site.leaf]).reshape(site.shape) for site in self._route.sites]
-        outputs, _ = OnRows()(self._route, [arguments[number] for number in self._program.arguments], slots)
-        return [jnp.asarray(output) if not isinstance(output, jax.Array) else output for output in outputs]
+            pieces[table.leaf] = _by_site(places, shapes[table.leaf])
+        slots = [next(pieces[site.leaf]) for site in self._route.sites]
+        computed, _ = OnRows()(self._route, [arguments[number] for number in self._program.arguments], slots)
+        remaining = (value if isinstance(value, jax.Array) else jnp.asarray(value) for value in computed)
+        count = len(computed) + len(self.unchanged)
+        return [None if number in self.unchanged else next(remaining) for number in range(count)]
+
+
+def _by_site(positions: Array | None, shapes: Sequence[tuple[int, ...]]) -> Iterator[Array | InOrder]:
+    sizes = [math.prod(shape) for shape in shapes]
+    if positions is None:
+        return map(InOrder, itertools.accumulate(sizes, initial=0), shapes)
+    return map(jnp.reshape, jax.lax.split(jnp.asarray(positions), sizes), shapes)
 
 
 def trace_lookups(
@@ -97,19 +124,24 @@ def trace_lookups(
     params: Sequence[ArraySpec],
     inputs: Sequence[jax.ShapeDtypeStruct],
     fixed: Collection[int] = (),
-    source: Source | None = None,
+    debug_info: DebugInfo | None = None,
     differentiated: bool = True,
+    states: int = 0,
 ) -> Lookups:
     """Trace `fn(params, inputs)` once, abstractly, and split it at its look-ups.
 
     `fixed` are leaves that never change, and that the caller can give whole to `Lookups.ids`.
+    The first `states` inputs are a loss's state, whose new values follow the first output.
     """
     # 1. Trace, and drop dead code: a use that reaches no output does not make a table dense.
     structs, count = [*(struct_of(leaf) for leaf in params), *inputs], len(params)
-    program = _Program(*prune(trace(lambda arrays: fn(arrays[:count], arrays[count:]), structs, source)))
+    traced = trace(lambda arrays: fn(arrays[:count], arrays[count:]), structs, debug_info)
+    returned = inputs_returned(traced.jaxpr) if states else []
+    unchanged = frozenset(number + 1 for number in range(states) if returned[number + 1] == count + number)
+    program = _PrunedJaxpr(*prune(traced, {*range(len(traced.out_avals))} - unchanged))
 
     # 2. Follow each parameter to its uses.
-    dense = _used_whole(program, params)
+    dense, lines = _used_whole(program, params)
     original = fn if differentiated and has_closing_rule(program.jaxpr.jaxpr) else None
     if original:
         dense = dict.fromkeys(range(count), "a custom derivative closes over a traced value") | dense
@@ -118,8 +150,7 @@ def trace_lookups(
     # 3. Keep those whose ids can be computed first.
     all_ids = _trace_ids(program, candidates)
     needs = {}
-    for output, leaf in enumerate(candidates):
-        live = prune(all_ids.jaxpr, [output])[1]
+    for leaf, live in zip(candidates, inputs_needed(all_ids.jaxpr.jaxpr), strict=True):
         needs[leaf] = [all_ids.arguments[number] for number in live]
         if why := _unknown_ids(needs[leaf], params, fixed):
             dense[leaf] = why
@@ -130,42 +161,54 @@ def trace_lookups(
     outputs = {output: leaf for output, leaf in enumerate(candidates) if leaf not in dense}
     id_jaxpr, live = prune(all_ids.jaxpr, outputs)
     tables = tuple(
-        Table(leaf, ids.size, tuple(n - len(params) for n in needs[leaf] if n >= len(params)))
+        TableUse(leaf, ids.size, tuple(n - len(params) for n in needs[leaf] if n >= len(params)))
         for leaf, ids in zip(outputs.values(), id_jaxpr.out_avals, strict=True)
+    )
+    looked_up = find_look_ups(program.jaxpr.jaxpr, program.arguments, dense)
+    reached = (
+        [program.arguments[n] for n in inputs_with_gradient(program.jaxpr.jaxpr)] if differentiated else []
     )
     return Lookups(
         tables,
         dict(sorted(dense.items())),
+        looked_up | {leaf: line for leaf, line in lines.items() if line},
+        frozenset(looked_up),
+        frozenset(number for number in reached if number < count),
+        unchanged,
         tuple(sorted(id_leaves)),
         tuple(params),
-        _Program(id_jaxpr, [all_ids.arguments[number] for number in live]),
+        _PrunedJaxpr(id_jaxpr, [all_ids.arguments[number] for number in live]),
         program,
-        program.follow(set(outputs.values()), Survey()),
+        program.follow(set(outputs.values()), RouteFinder()),
         original,
     )
 
 
-def _used_whole(program: _Program, params: Sequence[ArraySpec]) -> dict[int, str]:
+def _used_whole(
+    program: _PrunedJaxpr, params: Sequence[ArraySpec]
+) -> tuple[dict[int, str], dict[int, SourceLine | None]]:
+    """Return why, and where, the function needs params whole."""
     used = [number for number in program.arguments if number < len(params)]
     reasons = {
         number: "has no rows" for number in used if not params[number].shape or not params[number].size
     }
-    survey = Survey()
-    survey.need_whole(program.follow(set(used) - set(reasons), survey).outputs, "returned whole")
-    for leaf, (use, line) in survey.whole.items():
-        if leaf in survey.looked_up:
+    finder = RouteFinder()
+    finder.need_whole(program.follow(set(used) - set(reasons), finder).outputs, "returned whole")
+    for leaf, (use, line) in finder.whole.items():
+        if leaf in finder.looked_up:
             use = f"looked up, but also {use}" + (f" at {line}" if line else "")
         reasons[leaf] = use
-    return {leaf: "sliced, never looked up" for leaf in used if leaf not in survey.looked_up} | reasons
+    sliced = {leaf: "sliced, never looked up" for leaf in used if leaf not in finder.looked_up}
+    return sliced | reasons, {leaf: line for leaf, (_, line) in finder.whole.items()}
 
 
-# In `_Program.arguments`: not an argument, but the results of effects.
+# In `_PrunedJaxpr.arguments`: not an argument, but the results of effects.
 _EFFECTS = -1
 
 
-def _trace_ids(program: _Program, candidates: Sequence[int]) -> _Program:
-    """The program that gives each candidate's ids, from whatever they depend on."""
-    route = program.follow(set(candidates), Survey(enter_effects=True))
+def _trace_ids(program: _PrunedJaxpr, candidates: Sequence[int]) -> _PrunedJaxpr:
+    """Return the program that gives each candidate's ids, from whatever they depend on."""
+    route = program.follow(set(candidates), RouteFinder(enter_effects=True))
 
     def ids(marker: Array, *arguments: Array) -> list[Array]:
         if not candidates:
@@ -178,7 +221,7 @@ def _trace_ids(program: _Program, candidates: Sequence[int]) -> _Program:
 
     jaxpr, live = prune(jax.make_jaxpr(ids)(0, *program.jaxpr.in_avals))
     arguments = [_EFFECTS, *program.arguments]
-    return _Program(jaxpr, [arguments[number] for number in live])
+    return _PrunedJaxpr(jaxpr, [arguments[number] for number in live])
 
 
 def _unknown_ids(needs: Sequence[int], params: Sequence[ArraySpec], fixed: Collection[int]) -> str | None:
@@ -188,3 +231,6 @@ def _unknown_ids(needs: Sequence[int], params: Sequence[ArraySpec], fixed: Colle
         if number < len(params) and number not in fixed:
             return f"its ids depend on the parameter {params[number].path}"
     return None
+
+
+Table = TableUse  # For `_train`.
