@@ -13,7 +13,7 @@ Importing this loads neither JAX nor PyTorch. docs/rpc.md is the manual.
 | `_rref`, `_future`, `functions` | `RRef`, `Future` and `async_execution` |
 | `_options`, `_errors`, `backend_registry` | Options, errors and backends |
 | `_hooks` | Where the PyTorch layer changes an agent's behaviour |
-| `_threads` | An agent's thread pool |
+| `_threads`, `_interrupts` | An agent's thread pool; finalizers and locks that are safe under Ctrl-C |
 """
 
 from . import backend_registry, functions

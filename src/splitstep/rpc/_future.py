@@ -7,13 +7,14 @@ import threading
 from collections.abc import Callable, Generator
 from typing import Any, Generic, NoReturn, TypeVar
 
+from ._interrupts import Lock
 from ._threads import log
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 # One lock serves all futures: it is held for a few instructions, and a lock each would slow every call.
-_lock = threading.RLock()
+_lock = Lock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 

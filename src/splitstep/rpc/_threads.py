@@ -8,6 +8,8 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from ._interrupts import Lock
+
 log = logging.getLogger("splitstep.rpc")
 
 _IDLE_SECONDS = 5.0
@@ -24,7 +26,7 @@ class Threads:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._idle: list[SimpleQueue[_Task | None]] = []
         self._all: set[threading.Thread] = set()
         self._closed = False

@@ -7,12 +7,12 @@ import functools
 import itertools
 import threading
 import time
-import weakref
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any
 
 from splitstep.rpc._future import Future
+from splitstep.rpc._interrupts import Finalized, Lock, WeakValues
 from splitstep.rpc._membership.group import Group
 from splitstep.rpc._membership.peer import Peer
 from splitstep.rpc._options import WorkerInfo
@@ -40,19 +40,15 @@ class OwnedValue(Future[Any]):
             self._settle(failure, None)
 
 
-class Fork:
+class Fork(Finalized):
     """A user's claim on a value. Its end is reported to the owner."""
-
-    __slots__ = ("_mailbox", "fork_id", "id", "owner")
 
     def __init__(self, value_id: Id, fork_id: Id, owner: int, mailbox: SimpleQueue[Mail | None]) -> None:
         self.id = value_id
         self.fork_id = fork_id
         self.owner = owner
-        self._mailbox = mailbox
-
-    def __del__(self) -> None:
-        self._mailbox.put([(self.owner, (DROP, self.fork_id))])  # SimpleQueue is safe in a finalizer.
+        # SimpleQueue is safe in a finalizer.
+        self.finalize = functools.partial(mailbox.put, [(owner, (DROP, fork_id))])
 
 
 class References:
@@ -60,9 +56,9 @@ class References:
         self._group = group
         self._me = group.me.uid
         self._post = post
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self._serials = itertools.count()
-        self._slots: weakref.WeakValueDictionary[Id, OwnedValue] = weakref.WeakValueDictionary()
+        self._slots: WeakValues[Id, OwnedValue] = WeakValues()
         self._counter = RefCounter(self._slot, self._members)
         self._confirmed = threading.Condition(self._lock)
         self._mailbox: SimpleQueue[Mail | None] = SimpleQueue()
@@ -76,7 +72,7 @@ class References:
         slot = OwnedValue(self.new_id())
         slot.started = True
         with self._lock:
-            self._slots[slot.id] = slot
+            self._slots.add(slot.id, slot)
         return slot
 
     def find_slot(self, value_id: Id) -> OwnedValue:
@@ -158,7 +154,7 @@ class References:
         with self._lock:
             self._send(self._counter.worker_gone(peer.uid))
             self._batches_seen.pop(peer.uid, None)
-            slots = list(self._slots.values())
+            slots = self._slots.values()
             ended = self._take_ended()
         for slot in slots:
             if slot.id[0] == peer.uid and not slot.started:
@@ -169,7 +165,7 @@ class References:
         with self._lock:
             counter = self._counter
             return {
-                "owned": len(self._slots),
+                "owned": len(self._slots.values()),
                 "holds": len(counter.holds),
                 "unconfirmed": len(counter.unconfirmed),
             }
@@ -178,7 +174,7 @@ class References:
         with self._lock:
             self.closed = True
             counter, self._counter = self._counter, RefCounter(self._slot, self._members)
-            slots = list(self._slots.values())
+            slots = self._slots.values()
         for slot in slots:
             if not slot.done():
                 error = RuntimeError("RPC was shut down before this RRef's value was made.")
@@ -227,7 +223,7 @@ class References:
         """A user's note or call can overtake the call that makes the value, so the slot may be new."""
         slot = self._slots.get(value_id)
         if slot is None:
-            slot = self._slots[value_id] = OwnedValue(value_id)
+            self._slots.add(value_id, slot := OwnedValue(value_id))
             if value_id[0] not in self._group.members:
                 error = RuntimeError("The worker that called remote() was lost before its call arrived.")
                 slot.fail(RemoteFailure.of(error, self._group.me.info.name))

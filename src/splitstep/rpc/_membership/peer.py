@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from splitstep.rpc._errors import WorkerLostError
+from splitstep.rpc._interrupts import Lock
 from splitstep.rpc._options import WorkerInfo
 from splitstep.rpc._transport.channel import GROUP, Channel, Frame, MessageStats
 from splitstep.rpc._transport.network import Address, Network
@@ -54,14 +55,14 @@ class Peer:
         self.gone: str | None = None  # Why it is no longer a member.
         self.closed_to_calls: str | None = None  # Set when it is gone, and before that when it is leaving.
         self.ended = threading.Event()
-        self.lock = threading.Lock()
+        self.lock = Lock()
         self.idle: list[Channel] = []
         self.pipeline: Channel | None = None
         self.dialling = False
         self.unsent: collections.deque[Frame] = collections.deque()  # While the pipeline is being dialled.
         self.unsent_bytes = 0
         self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-        self._sockets_lock = threading.Lock()
+        self._sockets_lock = Lock()
         if link is not None:
             link.traffic = MessageStats()
             self.track(link.stream.socket)

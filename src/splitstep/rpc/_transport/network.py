@@ -10,13 +10,13 @@ import socket
 import ssl
 import struct
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from splitstep.rpc._errors import RefusedError
+from splitstep.rpc._interrupts import Lock
 from splitstep.rpc._options import SocketBackendOptions
 from splitstep.rpc._threads import Threads, log
 
@@ -140,7 +140,7 @@ class Network:
         self._max_bytes = max(options.max_message_bytes, MAX_HEAD_BYTES)
         self._threads = threads
         self._pool = PrivatePool()
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self._channels: weakref.WeakSet[Channel] = weakref.WeakSet()
         self._unauthenticated: dict[socket.socket, None] = {}

@@ -1,8 +1,12 @@
+"""Ctrl-C reaches the program wherever it comes, and leaves no lock held."""
+
+import signal
 import sys
 import threading
 
 import pytest
 
+from splitstep.rpc._interrupts import Lock
 from splitstep.rpc._threads import Threads
 from tests.rpc.cluster import wait_until
 
@@ -23,3 +27,23 @@ def test_an_interrupt_cannot_take_an_idle_thread_without_giving_it_the_task():
         sys.setprofile(None)
     assert ran.wait(10)
     threads.close(10)
+
+
+def test_a_signal_never_leaves_a_lock_held():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def spin():
+        while True:
+            with lock:
+                pass
+
+    lock, previous = Lock(), signal.signal(signal.SIGVTALRM, interrupt)
+    try:
+        for _ in range(25):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 1e-4)
+                spin()
+            assert not lock._is_owned()
+    finally:
+        signal.signal(signal.SIGVTALRM, previous)
