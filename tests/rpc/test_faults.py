@@ -14,6 +14,7 @@ import pytest
 
 from splitstep import rpc
 from splitstep.rpc._rref import DefaultAgent
+from splitstep.rpc._transport.channel import CALL, RESULT, Channel
 from splitstep.rpc._transport.memory import Segment
 from tests.rpc import work
 from tests.rpc.cluster import ROOT, agents, processes, self_signed, wait_for_no_references, wait_until
@@ -180,6 +181,37 @@ def test_a_connection_that_cannot_be_opened_fails_only_its_calls(tmp_path, monke
                 with pytest.raises(RuntimeError, match=r"'w1'.*Too many open files"):
                     call(1, work.echo)
         assert first.rpc_async(1, abs, (-1,)).wait() == 1
+
+
+@pytest.mark.parametrize("kind", [CALL, RESULT])
+def test_a_message_that_there_is_no_memory_to_send_fails_only_its_call(tmp_path, monkeypatch, kind):
+    def send(channel, frame, *args):
+        if frame[0] == kind and frame[4]:
+            raise MemoryError
+        real(channel, frame, *args)
+
+    real = Channel.send
+    monkeypatch.setattr(Channel, "send", send)
+    with agents(tmp_path, 2) as (first, second):
+        for call in (first.rpc_sync, lambda *args: first.rpc_async(*args).wait()) * 2:
+            with pytest.raises(RuntimeError, match=r"Cannot send the (call|result).*MemoryError"):
+                call(1, work.echo, ([first.remote(0, abs, (1,)), np.ones(10_000)],))
+            assert call(1, abs, (-1,)) == 1
+        wait_until(lambda: not first.references.counts()["holds"] + second.references.counts()["holds"])
+
+
+def test_with_no_thread_to_spare_calls_fail_or_finish_and_none_hangs(tmp_path, monkeypatch):
+    key = str(tmp_path)
+    with agents(tmp_path, 2) as (first, _):
+        with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="can't start new thread"):
+            patch.setattr(first.threads, "run", work.no_thread)
+            first.rpc_async(1, abs, (-1,)).wait()
+        assert first.rpc_async(1, abs, (-1,)).wait() == 1
+        chained = first.rpc_async(1, work.block, (key, 2)).then(rpc.Future.value)
+        monkeypatch.setattr(first.threads, "run", work.no_thread)
+        work.release(key)
+        assert chained.wait() == 2
+        monkeypatch.undo()
 
 
 def test_calls_past_the_limits_are_refused_and_the_rest_finish(tmp_path, monkeypatch):

@@ -4,11 +4,13 @@ import signal
 import sys
 import threading
 
+import numpy as np
 import pytest
 
+from splitstep import rpc
 from splitstep.rpc._interrupts import Lock
 from splitstep.rpc._threads import Threads
-from tests.rpc.cluster import wait_until
+from tests.rpc.cluster import agents, wait_until
 
 
 def test_an_interrupt_cannot_take_an_idle_thread_without_giving_it_the_task():
@@ -47,3 +49,18 @@ def test_a_signal_never_leaves_a_lock_held():
             assert not lock._is_owned()
     finally:
         signal.signal(signal.SIGVTALRM, previous)
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_freeing_what_calls_return_runs_no_code_that_could_swallow_an_interrupt(tmp_path, transport):
+    with agents(tmp_path, 2, transport=transport) as (first, second):
+        held = [first.rpc_sync(1, np.ones, (100_000,)), first.rpc_sync(1, rpc.RRef, (1,))]
+        held += [first.rpc_sync(1, np.ones, (100_000,)), first.remote(0, abs, (1,))]
+        wait_until(held[-1]._creation.done)
+        second.shutdown(graceful=False)
+        first.shutdown(graceful=False)  # Now these are the last users of their memory and values.
+        entered = []
+        sys.setprofile(lambda frame, event, _: event == "call" and entered.append(frame.f_code.co_qualname))
+        held.clear()
+        sys.setprofile(None)
+    assert entered == []

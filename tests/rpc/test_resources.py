@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import os
+import resource
 from pathlib import Path
 
 import numpy as np
@@ -59,13 +60,13 @@ def test_an_rref_goes_to_its_owner_in_no_extra_message(tmp_path):
         )
 
 
-@pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="This build of Python has no shared memory.")
 def test_idle_shared_memory_is_returned(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # As in conda's Python.
     pool = memory.SharedPool()
     _, segment, descriptor = pool.take(1 << 20)
     try:
         segment.write([np.ones(1 << 20, np.uint8)], 1 << 20, Threads("test"))
-        block = segment.lend()[: 1 << 20]
+        block = memory.ReceivedSegment(descriptor).lend()[: 1 << 20]
         monkeypatch.setattr(memory, "IDLE_SECONDS", 0)
         pool.trim()
         assert block.all()
@@ -76,30 +77,73 @@ def test_idle_shared_memory_is_returned(monkeypatch):
         os.close(descriptor)
 
 
-def watch_in_child(array):
-    """Fork, and have the child say later whether its copy of the array is still all ones."""
-    go_read, go_write = os.pipe()
+def write_on_both_sides_of_a_fork(array):
+    """Fork, and write to the array in both processes. The child later says whether it saw only its own."""
+    (go_read, go_write), (wrote_read, wrote_write) = os.pipe(), os.pipe()
+    array[2] = 4
     if (pid := os.fork()) == 0:
+        array[0] = 2
+        os.write(wrote_write, b"x")
         os.read(go_read, 1)
-        os._exit(int((array != 1).any()))
-    return pid, go_write
+        os._exit(int(array[:3].tolist() != [2, 1, 4] or (array[3:] != 1).any()))
+    os.read(wrote_read, 1)
+    array[1] = 3
+    return pid, go_write, array[:3].tolist()
 
 
-def test_a_forked_childs_array_never_changes(tmp_path):
+@pytest.mark.processes
+def test_after_a_fork_parent_and_child_each_have_their_own_array(tmp_path):
     with processes(tmp_path, 2):
-        pid, go = rpc.rpc_sync(1, watch_in_child, (np.ones(100_000),))
-        for _ in range(5):
-            rpc.rpc_sync(1, np.sum, (np.zeros(100_000),))
-        assert rpc.rpc_sync(1, lambda: os.write(go, b"x") and os.waitpid(pid, 0)[1]) == 0
+        for _ in range(2):
+            pid, go, seen = rpc.rpc_sync(1, write_on_both_sides_of_a_fork, (np.ones(100_000),))
+            assert seen == [1, 3, 4]
+            for number in range(5):  # Nor do later messages show through, or come out wrong.
+                assert rpc.rpc_sync(1, np.ptp, (np.full(100_000, float(number)),)) == 0
+            assert rpc.rpc_sync(1, os.write, (go, b"x")) and rpc.rpc_sync(1, os.waitpid, (pid, 0))[1] == 0
 
 
 def test_calls_work_where_there_is_no_shared_memory(tmp_path, monkeypatch):
-    def refuse(_):
-        raise OSError("not supported")
-
-    monkeypatch.setattr(os, "memfd_create", refuse, raising=False)
+    monkeypatch.setattr(memory._libc, "memfd_create", lambda *_: -1)
     with agents(tmp_path, 2) as (first, _):
         assert np.array_equal(first.rpc_sync(1, work.echo, (np.arange(10**6),)), np.arange(10**6))
+
+
+def limit_memory(spare):
+    pages = int(Path("/proc/self/statm").read_text().split()[0])
+    resource.setrlimit(resource.RLIMIT_AS, (pages * os.sysconf("SC_PAGE_SIZE") + spare, -1))
+
+
+def exchange_with_little_memory(size):
+    """On the worker that is short: ask for too much, then for little."""
+    for call in STYLES:
+        with pytest.raises(RuntimeError, match=r"Cannot receive the result of .* from 'w0'.*memory"):
+            call(0, lambda: (rpc.RRef(1), np.zeros(size, np.uint8)))
+        assert call(0, abs, (-1,)) == 1
+
+
+STYLES = [rpc.rpc_sync, lambda *call: rpc.rpc_async(*call).wait()]
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_a_message_that_there_is_no_memory_for_fails_only_its_call(tmp_path, monkeypatch, transport):
+    size = 80 << 20
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")  # Each arena takes 64 MiB of address space.
+    with processes(tmp_path, 2, transport=transport):
+        rpc.rpc_sync(1, limit_memory, (size * 3 // 4,))
+        rpc.rpc_sync(1, exchange_with_little_memory, (size,))
+        for call in STYLES:
+            with pytest.raises(RuntimeError, match=r"'w1' cannot receive the call.*memory"):
+                call(1, work.echo, ([rpc.RRef(1), np.zeros(size, np.uint8)],))
+            assert call(1, np.sum, (np.ones(100_000),)) == 100_000
+        if transport == "auto":
+            rpc.rpc_sync(1, resource.setrlimit, (resource.RLIMIT_NOFILE, (3, 1024)))
+            with pytest.raises(RuntimeError, match="Too many open files"):
+                rpc.rpc_async(1, np.sum, (np.ones(1_000_000),)).wait()
+            rpc.rpc_sync(1, resource.setrlimit, (resource.RLIMIT_NOFILE, (1024, 1024)))
+            assert rpc.rpc_async(1, np.sum, (np.ones(1_000_000),)).wait() == 1_000_000
+        wait_for_no_references("w0", "w1")
+        rpc.shutdown()
 
 
 @pytest.mark.parametrize("transport", ["auto", "tcp"])

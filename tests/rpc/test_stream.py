@@ -15,6 +15,7 @@ import pytest
 
 from splitstep.rpc._threads import Threads
 from splitstep.rpc._transport.stream import Stream
+from tests.rpc import work
 
 DATA = random.Random(0).randbytes(64 << 20)
 
@@ -117,3 +118,40 @@ def test_every_write_to_a_closed_peer_fails():
         for write in [WRITES["small"], *WRITES.values()]:
             with pytest.raises(BrokenPipeError), stream.lock:
                 write(stream, b"some bytes")
+
+
+@pytest.mark.parametrize("broken", ["the send", "the thread"])
+def test_a_backlog_that_cannot_be_sent_ends_the_connection(monkeypatch, broken):
+    with connected("tcp") as (stream, far):
+        if broken == "the send":
+            monkeypatch.setattr(stream, "_send", lambda *_: work.throw(AttributeError))
+        else:
+            monkeypatch.setattr(stream.threads, "run", work.no_thread)
+        with contextlib.suppress(RuntimeError), stream.lock:
+            stream.write([b"some bytes"], 0.0)
+        assert read_to_end(far) == b""
+
+
+def test_a_large_write_needs_no_limit_on_the_kernels_queue(monkeypatch):
+    monkeypatch.setattr("splitstep.rpc._transport.stream._NOTSENT_LOWAT", 9999)
+    with connected("tcp") as (stream, far), ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(read_to_end, far)
+        with stream.lock:
+            stream.write([DATA[: 5 << 20]], math.inf)
+        assert len(delivered(stream, reading)) == (5 << 20) + 3
+
+
+def test_with_no_memory_for_a_copy_a_write_is_sent_whole_or_not_at_all(monkeypatch):
+    def no_copy(part):
+        raise MemoryError
+
+    data = DATA[: 5 << 20]
+    with connected("unix") as (stream, far), ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(read_to_end, far)
+        with monkeypatch.context() as patch, stream.lock:
+            patch.setattr("splitstep.rpc._transport.stream.bytes", no_copy, raising=False)
+            with pytest.raises(MemoryError):
+                stream.write([b"never begun"], 0.0)
+            stream.write([data], 1e-9)
+        whole = delivered(stream, reading) == data + b"end"
+        assert whole

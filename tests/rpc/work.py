@@ -65,6 +65,10 @@ def throw(kind, *args):
     raise kind(*args)
 
 
+def no_thread(*_):
+    raise RuntimeError("can't start new thread")
+
+
 def hold_gil(seconds):
     ctypes.PyDLL(None).sleep(seconds)
 

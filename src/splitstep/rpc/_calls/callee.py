@@ -86,6 +86,9 @@ class Callee:
     def on_request(self, peer: Peer, channel: Channel, frame: Frame, batch: bool) -> None:
         kind, number, meta, body, buffers = frame
         if kind == NOTES:
+            if isinstance(body, Exception):  # The sender posts the batch again.
+                self._fail(channel, number, None, body)
+                return
             self._references.receive(peer, *pickle.loads(body))
             self.respond(channel, (RESULT, number, b"", _NONE, ()), batch)
             return
@@ -115,11 +118,15 @@ class Callee:
             self._succeed(peer, channel, number, function, context, slot, value, batch)
 
     def respond(self, channel: Channel, frame: Frame, batch: bool) -> None:
+        """Send a reply, or else the reason why it cannot be sent, or else hang up."""
         try:
             channel.send(frame, batch)
-        except OSError:
+        except Exception as cause:
             self._codec.cancel(frame)
-            channel.abort()
+            if isinstance(cause, OSError) or frame[0] == ERROR:
+                channel.abort()
+            else:
+                self._fail(channel, frame[1], None, RuntimeError(f"Cannot send the result: {cause!r}"))
 
     def watch(self) -> None:
         """The thread that notices slow functions. It sleeps while no pipeline is in use."""
@@ -144,8 +151,11 @@ class Callee:
         pipeline.stalled = True
         if self._inline.pop(key, None) is None:
             pipeline.stalled = False
-        else:
-            self._threads.run(self._read_pipeline, pipeline)
+            return
+        while not self._closed:
+            with contextlib.suppress(RuntimeError):  # With no thread to spare, wait for one to come free.
+                return self._threads.run(self._read_pipeline, pipeline)
+            time.sleep(_TICK_SECONDS)
 
     def _read_pipeline(self, pipeline: _Pipeline) -> None:
         peer, channel, inline = pipeline.peer, pipeline.channel, self._inline
@@ -238,7 +248,12 @@ class Callee:
             self.respond(channel, frame, batch)
 
     def _fail(self, channel: Channel, number: int, slot: OwnedValue | None, error: BaseException) -> None:
-        failure = RemoteFailure.of(error, self._name)
+        try:
+            failure = RemoteFailure.of(error, self._name)
+            body = pickle.dumps(failure, 5)
+        except Exception:  # As with no memory for the exception's fields.
+            failure = RemoteFailure(self._name, type(error).__name__, "(The traceback is missing.)", None)
+            body = pickle.dumps(failure, 5)
         if not isinstance(error, Relayed):
             with contextlib.suppress(Exception):  # The reply matters more.
                 self._hooks.raised(failure)
@@ -246,9 +261,11 @@ class Callee:
             slot.fail(failure)  # It is raised when the value is used.
             self.respond(channel, (RESULT, number, b"", _NONE, ()), False)
         else:
-            self.respond(channel, (ERROR, number, b"", pickle.dumps(failure, 5), ()), False)
+            self.respond(channel, (ERROR, number, b"", body, ()), False)
 
     def _read_call(self, body: Any, buffers: Any, rrefs: Sequence[Any]) -> Any:
+        if isinstance(body, Exception):
+            raise RuntimeError(f"Worker {self._name!r} cannot receive the call: {body}")
         try:
             return load_call(body, buffers) if body[-1] == MARK else loads(body, buffers, rrefs)
         except Exception as error:

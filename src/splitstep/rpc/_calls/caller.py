@@ -75,14 +75,14 @@ class Caller:
             frame = self._encode(CALL, number, peer, request, kept, None)
             if claim is not None:
                 kept.append(claim)
-            channel, waiting = None, False
+            channel, sent, waiting = None, False, False
             try:
                 try:
                     channel = peer.idle.pop()
                 except IndexError:
                     channel = peer.dial(self._network, self._group.me.uid, False, deadline)
                 channel.send(frame, False, limit)
-                waiting = True
+                sent = waiting = True
                 if not channel.stream.wait(deadline):
                     raise TimeoutError
                 waiting = False
@@ -94,10 +94,14 @@ class Caller:
                     self._threads.run(self._read_late, peer, channel, kept)
                 else:
                     channel.close()
-                    if kept:  # Nobody knows whether the request arrived.
+                    if isinstance(error, MemoryError) and not sent:
+                        self._codec.cancel(frame)
+                    elif kept:  # Nobody knows whether the request arrived.
                         self._stranded.append((peer, kept))
                 if isinstance(error, OSError | RefusedError):
                     raise self._explain(error, peer, request[0], limit, deadline) from None
+                if isinstance(error, MemoryError):
+                    raise self._unsent(peer, request[0], error) from error
                 raise
             channel.idle_since = deadline - limit if limit != math.inf else time.monotonic()
             peer.idle.append(channel)
@@ -161,18 +165,12 @@ class Caller:
             self.reject(frame, RuntimeError(problem))
             return
         if channel is None:
-            with peer.lock:
-                if (channel := peer.pipeline) is None and not peer.gone:
-                    peer.unsent.append((*frame[:4], [buffer.copy() for buffer in frame[4]]))
-                    peer.unsent_bytes += len(frame[3]) + sum(buffer.size for buffer in frame[4])
-                    if not peer.dialling:
-                        peer.dialling = True
-                        self._threads.run(self._run_pipeline, peer)
-        if channel is not None:
             try:
-                channel.send(frame, len(self._pending) > _CROWDED)
-            except OSError:
-                channel.abort()  # The reader reports it.
+                channel = self._queue(peer, frame)
+            except (MemoryError, RuntimeError) as error:  # No memory for a copy, or no thread to dial.
+                self._reject_unsent(peer, frame, error)
+        if channel is not None:
+            self._send(peer, channel, frame, len(self._pending) > _CROWDED)
         if peer.gone:
             self.reject(frame, self._lost(peer))
 
@@ -251,6 +249,33 @@ class Caller:
         for peer in list(self._group.members.values()):
             peer.close_idle(now - IDLE_SECONDS, keep=1)
 
+    def _queue(self, peer: Peer, frame: Frame) -> Channel | None:
+        """Keep a copy of a request until the pipeline is dialled. Return the pipeline if it just has been."""
+        with peer.lock:
+            if peer.pipeline is None and not peer.gone:
+                if not peer.dialling:
+                    peer.dialling = True
+                    try:
+                        self._threads.run(self._run_pipeline, peer)
+                    except RuntimeError:
+                        peer.dialling = False
+                        raise
+                peer.unsent.append((*frame[:4], [buffer.copy() for buffer in frame[4]]))
+                peer.unsent_bytes += len(frame[3]) + sum(buffer.size for buffer in frame[4])
+            return peer.pipeline
+
+    def _send(self, peer: Peer, channel: Channel, frame: Frame, batch: bool) -> None:
+        try:
+            channel.send(frame, batch)
+        except OSError:
+            channel.abort()  # The reader reports it.
+        except MemoryError as error:
+            self._reject_unsent(peer, frame, error)
+
+    def _reject_unsent(self, peer: Peer, frame: Frame, cause: Exception) -> None:
+        if (call := self._pending.get(frame[1])) is not None:
+            self.reject(frame, self._unsent(peer, call.function, cause))
+
     def _encode(
         self, kind: int, number: int, peer: Peer, request: Request, kept: list[Any], creates: Any
     ) -> Frame:
@@ -264,6 +289,12 @@ class Caller:
             raise RuntimeError(f"Cannot send the call of {name} to {peer.info.name!r}: {error}") from error
 
     def _decode(self, frame: Frame, peer: Peer, function: Any) -> Any:
+        if isinstance(frame[3], Exception):
+            if frame[2]:
+                self._codec.redeem(pickle.loads(frame[2]), peer)
+            raise RuntimeError(
+                f"Cannot receive the result of {describe(function)} from {peer.info.name!r}: {frame[3]}"
+            )
         if frame[0] == ERROR:
             raise self._hooks.error(pickle.loads(frame[3]))
         try:
@@ -282,7 +313,10 @@ class Caller:
     def _finish(self, call: PendingCall, value: Any, error: BaseException | None) -> None:
         callbacks = call._settle(value, error)
         if callbacks:  # They may block, which this thread must not.
-            self._threads.run(self._run_callbacks, call, callbacks)
+            try:
+                self._threads.run(self._run_callbacks, call, callbacks)
+            except RuntimeError:  # The system has no thread to spare, and to drop them would be worse.
+                self._run_callbacks(call, callbacks)
         elif callbacks is not None:
             self._retire(call.number)
 
@@ -312,7 +346,7 @@ class Caller:
         try:
             with peer.lock:
                 while peer.unsent:
-                    channel.send(peer.unsent.popleft(), True)
+                    self._send(peer, channel, peer.unsent.popleft(), True)
                 peer.pipeline = channel
             while True:
                 self.on_reply(peer, channel.receive())
@@ -349,6 +383,10 @@ class Caller:
                 f"RPC was shut down on {self._group.me.info.name!r} before the call was answered."
             )
         return peer.lost()
+
+    @staticmethod
+    def _unsent(peer: Peer, function: Any, cause: Exception) -> RuntimeError:
+        return RuntimeError(f"Cannot send the call of {describe(function)} to {peer.info.name!r}: {cause!r}")
 
     @staticmethod
     def _timed_out(peer: Peer, function: Any, limit: float) -> RpcTimeoutError:

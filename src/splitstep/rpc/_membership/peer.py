@@ -42,7 +42,11 @@ def send_control(channel: Channel, *words: Any) -> None:
 
 
 def receive_control(channel: Channel, deadline: float) -> Any:
-    return pickle.loads(channel.receive(deadline)[3])
+    """Wait for a message about membership, and return its words."""
+    body = channel.receive(deadline)[3]
+    if isinstance(body, Exception):
+        raise ConnectionError(f"a message from it could not be received: {body}")
+    return pickle.loads(body)
 
 
 class Peer:

@@ -2,9 +2,13 @@
 
 A frame is a header, the sizes of its buffers, `meta` and `body`. The buffers lie in one block, each aligned,
 which follows on the socket or is a shared segment. A large body travels as the last buffer.
+
+If the receiver has no memory for the block, it skips it and delivers the frame with the error as its body.
+So the one call fails, and the connection goes on.
 """
 
 import collections
+import errno
 import math
 import os
 import struct
@@ -16,7 +20,7 @@ import numpy as np
 
 from splitstep.rpc._errors import ProtocolError
 
-from .memory import ALIGNMENT, SLOTS, Bytes, PrivatePool, Segment, SharedPool
+from .memory import ALIGNMENT, SLOTS, Bytes, PrivatePool, ReceivedSegment, SharedPool
 from .stream import Part, Stream, abort
 
 # Kinds of frame. NOTES and CREATE are requests like CALL; ERROR is a reply like RESULT.
@@ -53,8 +57,8 @@ class Channel:
         self.traffic = traffic
         self._pool = pool
         self._max_bytes = max_bytes
-        self._outgoing = SharedPool() if stream.local and hasattr(os, "memfd_create") else None
-        self._incoming: dict[int, Segment] = {}
+        self._outgoing = SharedPool() if stream.local else None
+        self._incoming: dict[int, ReceivedSegment] = {}
         self._buffer = memoryview(bytearray(2 * _INLINE_BYTES))
         self._start = 0
         self.buffered = 0  # Bytes read from the socket and not yet parsed.
@@ -62,7 +66,10 @@ class Channel:
             stream.descriptors = collections.deque()
 
     def send(self, frame: Frame, batch: bool = False, patience: float = 0.1) -> None:
-        """Send or copy a frame. With `batch`, a small one may wait to share a system call."""
+        """Send or copy a frame. With `batch`, a small one may wait to share a system call.
+
+        After a MemoryError, either none of the frame has been sent or the connection has been aborted.
+        """
         kind, number, meta, body, buffers = frame
         stream, traffic = self.stream, self.traffic
         traffic.messages_sent += 1
@@ -139,6 +146,8 @@ class Channel:
             return kind, number, meta, body, ()
         sizes = struct.unpack_from(f"<{count}Q", view, start + _HEADER_BYTES)
         buffers = self._receive_buffers(sizes, slot, fresh, deadline)
+        if isinstance(buffers, Exception):
+            return kind, number, meta, buffers, ()
         return kind, number, meta, body or buffers.pop(), buffers
 
     def trim(self) -> None:
@@ -156,7 +165,9 @@ class Channel:
         self._outgoing = None
         self._incoming = {}
 
-    def _receive_buffers(self, sizes: Sequence[int], slot: int, fresh: bool, deadline: float) -> list[Bytes]:
+    def _receive_buffers(
+        self, sizes: Sequence[int], slot: int, fresh: bool, deadline: float
+    ) -> list[Bytes] | Exception:
         spans, total = [], 0
         for size in sizes:
             spans.append(slice(total, total + size))
@@ -165,22 +176,40 @@ class Channel:
             raise ProtocolError(f"it sent a frame of {total} bytes, past the limit of {self._max_bytes}")
         self.traffic.bytes_received += total
         if not slot:
-            block = self._pool.take(total)
+            try:
+                block = self._pool.take(total)
+            except MemoryError:
+                self._skip(total, deadline)
+                return MemoryError(f"no memory for its {total} bytes")
             self._read_into(block.data, deadline)
         else:
-            if fresh:
-                if not self.stream.descriptors:
-                    raise ProtocolError("its shared memory did not arrive (are there too many open files?)")
-                descriptor = self.stream.descriptors.popleft()
-                try:
-                    self._incoming[slot] = Segment(descriptor)
-                finally:
-                    os.close(descriptor)
+            if fresh and (error := self._map_segment(slot)) is not None:
+                return error
             segment = self._incoming.get(slot)
             if segment is None or total > segment.capacity:
                 raise ProtocolError("it named shared memory that it has not sent")
             block = segment.lend()
         return [block[span] for span in spans]
+
+    def _map_segment(self, slot: int) -> OSError | None:
+        """Put the segment that came with this frame in a slot, or return why that cannot be done."""
+        if not self.stream.descriptors:
+            raise ProtocolError("its shared memory did not arrive")
+        self._incoming.pop(slot, None)
+        if (descriptor := self.stream.descriptors.popleft()) is None:
+            return OSError(errno.EMFILE, "Too many open files to accept its shared memory")
+        try:
+            self._incoming[slot] = ReceivedSegment(descriptor)
+        except OSError as error:
+            return error.with_traceback(None)
+        finally:
+            os.close(descriptor)
+        return None
+
+    def _skip(self, size: int, deadline: float) -> None:
+        scrap = memoryview(bytearray(_INLINE_BYTES))
+        for start in range(0, size, len(scrap)):
+            self._read_into(scrap[: size - start], deadline)
 
     def _fill(self, size: int, deadline: float) -> None:
         buffer = self._buffer

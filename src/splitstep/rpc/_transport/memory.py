@@ -6,6 +6,7 @@ A received block is lent to the arrays that view it, and is reused only after th
 import collections
 import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import threading
@@ -16,7 +17,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from splitstep.rpc._threads import Threads
+from splitstep.rpc._interrupts import Finalized, WeakValues
+from splitstep.rpc._threads import Threads, log
 
 Bytes = NDArray[np.uint8]
 
@@ -27,14 +29,19 @@ _EVICT_SECONDS = 1.0
 _SPLIT_BYTES = 1 << 21
 
 # The first byte of a segment is its state. The sender sets LENT and the receiver ends it, with no message.
+# A SPOILED segment is never written again, and the sender replaces it.
 _FREE, _LENT, _SPOILED = range(3)
+
+# Linux's values. Python has names for none of them, or only in some builds.
+_PROT_NONE, _MFD_CLOEXEC, _MADV_REMOVE, _MREMAP_TO_ADDRESS = 0, 1, 9, 3
+_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 
 # The mmap module keeps a descriptor open per mapping, which would limit how many arrays a user can keep.
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-_libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_libc.madvise.argtypes = _libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def _capacity(size: int) -> int:
@@ -42,32 +49,47 @@ def _capacity(size: int) -> int:
     return min(1 << (size - 1).bit_length(), size + -size % (1 << 30))
 
 
-def _array_at(address: int, size: int) -> Bytes:
+def view_of(address: int, size: int, owner: object = None) -> Bytes:
+    """Return an array over existing memory, which keeps `owner` alive."""
     interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
-    return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+def _anonymous_file() -> int:
+    """Return a new file in memory. Builds of Python for old systems, as conda's, lack `os.memfd_create`."""
+    if not hasattr(_libc, "memfd_create"):
+        raise OSError("This C library has no memfd_create.")
+    descriptor: int = _libc.memfd_create(b"splitstep", _MFD_CLOEXEC)
+    if descriptor == -1:
+        raise OSError(ctypes.get_errno(), "Cannot make shared memory")
+    return descriptor
+
+
+class _Mapping(Finalized):
+    """A range of addresses that maps a file, until this object is freed."""
+
+    def __init__(self, descriptor: int, offset: int, size: int, protection: int, flags: int) -> None:
+        self.address: int = _libc.mmap(None, size, protection, flags, descriptor, offset)
+        if self.address == -1:
+            number = ctypes.get_errno()
+            raise OSError(number, f"Cannot map {size} bytes of shared memory: {os.strerror(number)}")
+        self.finalize = functools.partial(_libc.munmap, self.address, size)
 
 
 class Segment:
-    """A mapping of an anonymous file, which the kernel removes with its last user."""
+    """A mapping of an anonymous file, which the kernel removes with its last user: a page, then the data."""
 
-    address = 0
     used = 0.0
 
     def __init__(self, descriptor: int) -> None:
-        self.capacity = os.fstat(descriptor).st_size - mmap.PAGESIZE
+        size = os.fstat(descriptor).st_size
+        self.capacity = size - mmap.PAGESIZE
         if self.capacity <= 0:
             raise OSError("A shared segment is empty.")
-        self._length = self.capacity + mmap.PAGESIZE
-        start = _libc.mmap(
-            None, self._length, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0
-        )
-        if start == -1:
-            raise OSError(ctypes.get_errno(), "Cannot map shared memory")
-        self._start, self._unmap = start, _libc.munmap
-        self.state = ctypes.c_uint8.from_address(start)
-        self.address = start + mmap.PAGESIZE
-        self.bytes = _array_at(self.address, self.capacity)
-        self.view = self.bytes.__array_struct__
+        mapping = _Mapping(descriptor, 0, size, _READ_WRITE, mmap.MAP_SHARED)
+        self.state = view_of(mapping.address, 1, mapping).data
+        self.address = mapping.address + mmap.PAGESIZE
+        self.bytes = view_of(self.address, self.capacity, mapping)
 
     def write(self, buffers: Sequence[Bytes], total: int, threads: Threads) -> None:
         """Copy the buffers in. One core cannot keep memory busy, so another gets half of a large block."""
@@ -98,32 +120,74 @@ class Segment:
                 offset, piece = pieces.pop()
                 self.bytes[offset : offset + len(piece)] = piece
 
+
+class ReceivedSegment(Segment):
+    """The receiver's mapping of a segment, which it lends to the arrays of one message at a time.
+
+    Parent and child must not see each other's writes after a fork. So a second, copy-on-write mapping of the
+    file is kept in reserve, and is moved over the shared one before a fork. That copies nothing, and loses no
+    write of another thread's.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        try:
+            super().__init__(descriptor)
+            self._reserve = [_Mapping(descriptor, mmap.PAGESIZE, self.capacity, _PROT_NONE, mmap.MAP_PRIVATE)]
+        except OSError:
+            os.pwrite(descriptor, bytes([_SPOILED]), 0)
+            raise
+        self._view = self.bytes.__array_struct__
+        self._state_after_loan = bytearray([_FREE])
+        self._end_loan = functools.partial(self.state.__setitem__, slice(None), self._state_after_loan)
+        _received.add(id(self), self)
+        if _forks_under_way:
+            self.make_private()
+
     def lend(self) -> Bytes:
-        return np.asarray(_SharedLoan(self))
+        loan = _Loan()
+        loan.__array_struct__, loan.owner, loan.finalize = self._view, self, self._end_loan
+        return np.asarray(loan)
 
-    def __del__(self) -> None:
-        if self.address:
-            self._unmap(self._start, self._length)
+    def make_private(self) -> None:
+        """Switch to the copy-on-write mapping. The loan under way, or else the next, is the last."""
+        self._state_after_loan[0] = _SPOILED
+        try:
+            reserve = self._reserve.pop()
+        except IndexError:
+            return
+        size = ctypes.c_size_t(self.capacity)
+        source, target = ctypes.c_void_p(reserve.address), ctypes.c_void_p(self.address)
+        # Once it has moved, its old addresses are free for others and must not be unmapped.
+        unmap, reserve.finalize = reserve.finalize, int
+        if (
+            _libc.mprotect(source, size, _READ_WRITE) == -1
+            or _libc.mremap(source, size, size, _MREMAP_TO_ADDRESS, target) == -1
+        ):
+            reason = os.strerror(ctypes.get_errno())
+            log.warning("A forked child will share received arrays with its parent: %s", reason)
+            unmap()
 
 
-class _SharedLoan:
-    forks = 0
+class _Loan(Finalized):
+    """The base of the arrays that view a block. Its end gives the block back."""
 
-    def __init__(self, segment: Segment) -> None:
-        self.__array_struct__ = segment.view
-        self._segment = segment
-        self._forks_before = self.forks
-
-    def __del__(self) -> None:
-        # After a fork another process may still view the block, so it must never be written again.
-        self._segment.state.value = _FREE if self._forks_before == self.forks else _SPOILED
+    __array_struct__: object
+    owner: object
 
 
-def _count_fork() -> None:
-    _SharedLoan.forks += 1
+_received: WeakValues[int, ReceivedSegment] = WeakValues()
+_forks_under_way: list[None] = []
 
 
-os.register_at_fork(before=_count_fork)
+def _before_fork() -> None:
+    _forks_under_way.append(None)
+    for segment in _received.values():
+        segment.make_private()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_forks_under_way.pop, after_in_child=_forks_under_way.clear
+)
 
 
 class SharedPool:
@@ -136,21 +200,21 @@ class SharedPool:
         """A slot, its segment and, if that is new, a descriptor to send. None if the socket must do."""
         now = time.monotonic()
         for slot, segment in self._slots.items():
-            if size <= segment.capacity <= 4 * size and segment.state.value == _FREE:
-                segment.state.value, segment.used = _LENT, now
+            if size <= segment.capacity <= 4 * size and segment.state[0] == _FREE:
+                segment.state[0], segment.used = _LENT, now
                 return slot, segment, None
-        spoiled = (slot for slot, segment in self._slots.items() if segment.state.value == _SPOILED)
+        spoiled = (slot for slot, segment in self._slots.items() if segment.state[0] == _SPOILED)
         slot = next(spoiled, len(self._slots))
         if slot == SLOTS:
-            slot = min(self._slots, key=lambda s: (self._slots[s].state.value == _LENT, self._slots[s].used))
-            if self._slots[slot].state.value == _LENT and now - self._slots[slot].used < _EVICT_SECONDS:
+            slot = min(self._slots, key=lambda s: (self._slots[s].state[0] == _LENT, self._slots[s].used))
+            if self._slots[slot].state[0] == _LENT and now - self._slots[slot].used < _EVICT_SECONDS:
                 return None
         with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
-            descriptor = os.memfd_create("splitstep")
+            descriptor = _anonymous_file()
             on_failure.callback(os.close, descriptor)
             os.ftruncate(descriptor, _capacity(size) + mmap.PAGESIZE)
             segment = self._slots[slot] = Segment(descriptor)
-            segment.state.value, segment.used = _LENT, now
+            segment.state[0], segment.used = _LENT, now
             on_failure.pop_all()
             return slot, segment, descriptor
         return None
@@ -158,22 +222,18 @@ class SharedPool:
     def trim(self) -> None:
         stale = time.monotonic() - IDLE_SECONDS
         for segment in self._slots.values():
-            if 0 < segment.used < stale and segment.state.value == _FREE:
-                _libc.madvise(segment.address, segment.capacity, mmap.MADV_REMOVE)
+            if 0 < segment.used < stale and segment.state[0] == _FREE:
+                _libc.madvise(segment.address, segment.capacity, _MADV_REMOVE)
                 segment.used = 0.0
 
 
 _Spares = collections.deque[tuple[float, Bytes]]  # When it was last taken, and the block.
 
 
-class _PrivateLoan:
-    def __init__(self, block: Bytes, spares: _Spares) -> None:
-        self.__array_struct__ = block.__array_struct__
-        self._spare = (time.monotonic(), block)
-        self._spares = spares
-
-    def __del__(self) -> None:
-        self._spares.append(self._spare)
+def _aligned(size: int) -> Bytes:
+    block = np.empty(size + ALIGNMENT, np.uint8)
+    start = -block.ctypes.data % ALIGNMENT
+    return block[start : start + size]
 
 
 class PrivatePool:
@@ -188,9 +248,15 @@ class PrivatePool:
         try:
             _, block = spares.pop()
         except IndexError:
-            block = np.empty(capacity + ALIGNMENT, np.uint8)
-            block = block[-block.ctypes.data % ALIGNMENT :]
-        return np.asarray(_PrivateLoan(block, spares))[:size]
+            try:
+                block = _aligned(capacity)
+            except MemoryError:
+                self.trim(0)
+                return _aligned(size)
+        loan = _Loan()
+        loan.__array_struct__ = block.__array_struct__
+        loan.finalize = functools.partial(spares.append, (time.monotonic(), block))
+        return np.asarray(loan)[:size]
 
     def trim(self, idle_seconds: float = IDLE_SECONDS) -> None:
         stale = time.monotonic() - idle_seconds

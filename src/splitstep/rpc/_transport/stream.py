@@ -15,7 +15,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from splitstep.rpc._threads import Threads
+from splitstep.rpc._interrupts import Lock
+from splitstep.rpc._threads import Threads, log
 
 Part = bytes | memoryview
 
@@ -25,10 +26,13 @@ _BULK_BYTES = 1 << 22
 _GULP_BYTES = 1 << 19
 _QUEUED_BYTES = 1 << 17  # Unsent bytes of a bulk write in the kernel. A short queue measures faster.
 _BULK_WAIT = struct.pack("ll", 0, 20_000)  # A timeval: how long one blocking send may wait for room.
+_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)  # Linux's value, which conda's Python lacks.
+_UNCOPIED_SECONDS = 60.0  # How long a write may go on when there is no memory to copy its rest.
 _LONGEST_POLL = 86400.0
 _DONT_WAIT = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 _WAIT = int(socket.MSG_NOSIGNAL)
 _WAIT_ALL = int(socket.MSG_WAITALL)
+_DESCRIPTOR_DROPPED = int(socket.MSG_CTRUNC)
 _CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _ANCILLARY_BYTES = socket.CMSG_SPACE(4)
 
@@ -70,9 +74,10 @@ class Stream:
         sock.setblocking(True)
         closed_on_fork.add(sock)
         self.socket = sock
-        self.lock = threading.Lock()
+        self.lock = Lock()
         self.local = sock.family == socket.AF_UNIX
-        self.descriptors: collections.deque[int] | None = None  # Received ones, once they are welcome.
+        # Received descriptors, once they are welcome. None stands for one that the kernel could not open.
+        self.descriptors: collections.deque[int | None] | None = None
         self.backlog_bytes = 0
         self._backlog: list[tuple[list[Part], int | None]] = []
         self._flushing = False
@@ -87,7 +92,7 @@ class Stream:
 
     def start_tls(self, context: ssl.SSLContext, server_side: bool, deadline: float, budget: int) -> None:
         """Shake hands, reading at most about `budget` bytes."""
-        self._tls_lock = threading.Lock()
+        self._tls_lock = Lock()
         self._sealed_in, self._sealed_out = ssl.MemoryBIO(), ssl.MemoryBIO()
         tls = context.wrap_bio(self._sealed_in, self._sealed_out, server_side)
         while budget > 0:
@@ -118,9 +123,11 @@ class Stream:
         if self.descriptors is None:
             count = self.socket.recv_into(into, 0, flags)
         else:
-            count, ancillary, _, _ = self.socket.recvmsg_into((into,), _ANCILLARY_BYTES, _CLOSE_ON_EXEC)
+            count, ancillary, status, _ = self.socket.recvmsg_into((into,), _ANCILLARY_BYTES, _CLOSE_ON_EXEC)
             for _, _, data in ancillary:
                 self.descriptors.extend(array.array("i", data))
+            if status & _DESCRIPTOR_DROPPED:
+                self.descriptors.append(None)
         if not count:
             raise ConnectionResetError("its connection closed")
         return count
@@ -170,6 +177,8 @@ class Stream:
         try:
             if self._torn:
                 raise BrokenPipeError("an earlier message was cut short")
+            if self._tls is not None and (size := sum(map(len, parts))) > _TLS_CHUNK:
+                bytes(size)  # Sealing cannot be undone, so find out first whether there is memory for it.
             self._torn = True
             ready = parts if self._tls is None else self._seal(self._tls, parts)
             if patience and not self._flushing:
@@ -192,7 +201,8 @@ class Stream:
         with self.lock:
             self.socket.close()
         while self.descriptors:
-            os.close(self.descriptors.pop())
+            if (descriptor := self.descriptors.pop()) is not None:
+                os.close(descriptor)
 
     def _read_bulk(self, into: memoryview, deadline: float) -> memoryview:
         """Read all but the end, which is returned. Waking for each packet would slow the sender too."""
@@ -212,10 +222,14 @@ class Stream:
         # The queue is short, so the kernel refills it in a blocking send, which does not wait for the GIL.
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _BULK_WAIT)
         try:
-            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _QUEUED_BYTES)
+            self._limit_queue(_QUEUED_BYTES)
             self._send_pieces(parts, descriptor, counts, deadline, _WAIT)
         finally:
-            self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, 0)  # The system's default.
+            self._limit_queue(0)  # The system's default.
+
+    def _limit_queue(self, size: int) -> None:
+        with contextlib.suppress(OSError):  # It only adds speed, and not every kernel has it.
+            self.socket.setsockopt(socket.IPPROTO_TCP, _NOTSENT_LOWAT, size)
 
     def _send_pieces(
         self, parts: list[Part], descriptor: int | None, counts: list[int], deadline: float, flags: int
@@ -237,7 +251,17 @@ class Stream:
 
     def _defer(self, parts: list[Part], counts: list[int], descriptor: int | None) -> None:
         """End a write: put a copy of what was not sent in the backlog."""
-        rest: list[Part] = [bytes(part) for part in (_skip(parts, sum(counts)) if counts else parts)]
+        unsent = _skip(parts, sum(counts)) if counts else parts
+        try:
+            rest: list[Part] = [bytes(part) for part in unsent]
+        except MemoryError:
+            if not counts:
+                self._torn = False
+                raise
+            # The start has left, so the backlog is empty and the rest must follow, from where it is.
+            self._send(unsent, None, counts, time.monotonic() + _UNCOPIED_SECONDS)
+            if rest := _skip(parts, sum(counts)):
+                raise TimeoutError("it is not reading, and there is no memory to queue the message") from None
         if not rest:
             self._torn = False
             return
@@ -257,14 +281,18 @@ class Stream:
         """Finish an interrupted write. Failing that, hang up, or the next would be read as its rest."""
         try:
             if not self._torn:
-                self.threads.run(self._flush)
+                if self._flushing:
+                    self.threads.run(self._flush)
             elif parts is not None and not isinstance(error, OSError):
                 self._defer(parts, counts, descriptor)
+        except (RuntimeError, MemoryError):  # No thread will send the backlog.
+            self._torn = True
         finally:
             if self._torn:
                 abort(self.socket)
 
     def _flush(self) -> None:
+        """Send the backlog. Any failure hangs up, so that the readers at both ends report it."""
         with self._flusher:
             while True:
                 with self.lock:
@@ -275,8 +303,10 @@ class Stream:
                 size = sum(map(len, parts))
                 try:
                     self._send([b"".join(parts)] if size < 1 << 20 else parts, descriptor, [], math.inf)
-                except OSError:
-                    abort(self.socket)  # The reader reports it.
+                except Exception as error:
+                    abort(self.socket)
+                    if not isinstance(error, OSError):
+                        log.exception("Closed a connection, because sending on it failed.")
                 if descriptor is not None:
                     os.close(descriptor)
                 with self.lock:
