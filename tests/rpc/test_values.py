@@ -67,9 +67,11 @@ def test_torch_tensors(agent):
     sent = [torch.nn.Parameter(base), base.clone().requires_grad_(), (base * 1j).conj()]
     for whole in (base, base.bfloat16(), base.long(), base > 5):
         sent += [whole, whole.T, whole[::2, 1::3], whole[:0], whole[1, 1], whole[:1, 3].expand(7)]
-    for expected, actual in zip(sent, agent.rpc_sync(1, work.echo, (sent,)), strict=True):
-        assert (type(actual), actual.requires_grad) == (type(expected), expected.requires_grad)
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    for expected, packed in zip(sent, agent.rpc_sync(1, work.echo, (sent,)), strict=True):
+        for actual in (packed, agent.rpc_sync(1, work.echo, (expected,))):
+            assert (type(actual), actual.requires_grad) == (type(expected), expected.requires_grad)
+            torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert base.resize_(100_000).numel() == 100_000  # Having been sent leaves no mark on a tensor.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -50,6 +50,7 @@ def test_dense_tensors(dtype, rows):
     sent = {name: view(whole) for name, view in VIEWS.items()}
     arrived = echo(sent)
     assert_close(arrived, sent, rtol=0, atol=0)
+    assert_close({name: echo(view) for name, view in sent.items()}, sent, rtol=0, atol=0)
     for name in ("whole", "transposed", "expanded"):
         assert arrived[name].stride() == sent[name].stride()
 

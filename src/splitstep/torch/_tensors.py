@@ -7,16 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from splitstep.rpc._serialization import tensors
+
 from ._backward import add_arrival
 from ._contexts import Origin, contexts
 
-Recipe = tuple[Callable[..., Tensor], tuple[Any, ...]]
+Reduced = tuple[Callable[..., Tensor], tuple[Any, ...]]
 
-_NUMPY_DTYPES = frozenset(
-    {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
-    | {torch.float16, torch.float32, torch.float64, torch.complex64, torch.complex128}
-)
-_INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SMALL_BYTES = 1 << 14
 _ROW_MAJOR = (torch.sparse_csr, torch.sparse_bsr)
 _LAYOUTS = {str(layout): layout for layout in (*_ROW_MAJOR, torch.sparse_csc, torch.sparse_bsc)}
@@ -44,7 +41,7 @@ def reduce_tensor(tensor: Tensor, device: str | None, origin: Origin | None) -> 
     return (*reduced, tensor.__dict__, None, None, _set_attributes) if tensor.__dict__ else reduced
 
 
-def _take_apart(tensor: Tensor) -> Recipe:
+def _take_apart(tensor: Tensor) -> Reduced:
     layout = tensor.layout
     if layout is torch.sparse_coo:
         return _coordinates, (tensor._indices(), tensor._values(), tuple(tensor.shape), tensor.is_coalesced())
@@ -53,28 +50,21 @@ def _take_apart(tensor: Tensor) -> Recipe:
         compressed = tensor.crow_indices() if by_rows else tensor.ccol_indices()
         plain = tensor.col_indices() if by_rows else tensor.row_indices()
         return _compressed, (compressed, plain, tensor.values(), tuple(tensor.shape), str(layout))
-    tensor, view = tensor.resolve_conj().resolve_neg(), None
+    tensor = tensor.resolve_conj().resolve_neg()
     if not tensor.is_contiguous():
         # It keeps its strides, unless that would mean sending much of what lies between its elements.
         shape, strides = tuple(tensor.shape), tensor.stride()
         span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
         if span * tensor.itemsize <= max(tensor.nbytes, _SMALL_BYTES):
-            tensor, view = tensor.as_strided((span,), (1,)), (shape, strides)
-        else:
-            tensor = tensor.contiguous()
-    if tensor.dtype not in _NUMPY_DTYPES:
-        return _dense, (tensor.view(_INTEGER_OF_SIZE[tensor.itemsize]).numpy(), view, tensor.dtype)
-    return _dense, (tensor.numpy(), view)
+            return _strided, (tensors.to_bytes(tensor.as_strided((span,), (1,))), shape, strides)
+        tensor = tensor.contiguous()
+    return tensors.from_bytes, tensors.to_bytes(tensor)
 
 
-def _dense(array: Any, view: Any, dtype: torch.dtype | None = None) -> Tensor:
-    tensor = torch.from_numpy(array)
-    if array.nbytes < _SMALL_BYTES:  # With memory of its own it can be resized.
-        tensor = tensor.clone(memory_format=torch.contiguous_format)
+def _strided(elements: tuple[Any, ...], shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
     # `.data` is no view in autograd's eyes, which would restrict changes in place.
-    if dtype is not None:
-        tensor = tensor.view(dtype).data
-    return tensor if view is None else tensor.as_strided(*view).data
+    tensor: Tensor = tensors.from_bytes(*elements).as_strided(shape, strides).data
+    return tensor
 
 
 def _coordinates(indices: Tensor, values: Tensor, shape: tuple[int, ...], coalesced: bool) -> Tensor:

@@ -59,7 +59,7 @@ class Codec:
     ) -> Frame:
         """The frame views the value's arrays. The value's RRefs are appended to `rrefs`."""
         first = None if context is None else self._hooks.sending(to.info, context, reply)
-        flat = dump_result(value) if reply else dump_call(*value)
+        flat = dump_result(value, first is None) if reply else dump_call(value, first is None)
         body, buffers = flat or dumps(
             value, self._reducers if first is None else (first, *self._reducers), rrefs
         )

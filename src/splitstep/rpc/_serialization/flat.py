@@ -1,7 +1,7 @@
 """A short cut for the commonest messages: a named function's call on scalars and arrays, and one array.
 
-They are sent as a pickle of builtin values and then `MARK`. That spares the pickler's calls into Python and
-both sides' imports, which are much of a call's cost.
+Plain CPU tensors count as arrays. These messages are sent as a pickle of builtin values and then `MARK`.
+That spares the pickler's calls into Python and both sides' imports, which are much of a call's cost.
 """
 
 import importlib
@@ -15,6 +15,8 @@ from typing import Any
 import numpy as np
 
 from splitstep.rpc._transport.memory import Bytes
+
+from . import tensors
 
 MARK = 0  # A pickle's last byte is never this.
 IN_BAND_BYTES = 1 << 14  # A smaller array gets memory of its own, and so does not keep a whole block alive.
@@ -37,8 +39,9 @@ def has_name(obj: Any) -> bool:
     return found is obj
 
 
-def dump_call(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Dumped | None:
-    """`None` if the call needs the pickler."""
+def dump_call(call: tuple[str, Callable[..., Any], Sequence[Any], Any], with_tensors: bool) -> Dumped | None:
+    """Serialize a function's name, itself, its args and its kwargs. Return None if they need the pickler."""
+    name, function, args, kwargs = call
     if kwargs or type(function) is not types.FunctionType or len(args) > _MOST_ARGUMENTS:
         return None
     items, arrays = [], set()
@@ -48,7 +51,7 @@ def dump_call(name: str, function: Callable[..., Any], args: Sequence[Any], kwar
             if id(item) in arrays:  # It must arrive as one object.
                 return None
             arrays.add(id(item))
-            if (item := _describe(item, buffers)) is None:
+            if (item := _describe(item, buffers, with_tensors)) is None:
                 return None
         items.append(item)
     if not has_name(function):
@@ -56,9 +59,10 @@ def dump_call(name: str, function: Callable[..., Any], args: Sequence[Any], kwar
     return pickle.dumps((name, function.__module__, function.__qualname__, items), 5) + _SUFFIX, buffers
 
 
-def dump_result(value: Any) -> Dumped | None:
+def dump_result(value: Any, with_tensors: bool) -> Dumped | None:
+    """Serialize a result that is one array. Return None if it needs the pickler."""
     buffers: list[Bytes] = []
-    description = _describe(value, buffers)
+    description = _describe(value, buffers, with_tensors)
     return description and (pickle.dumps(description, 5) + _SUFFIX, buffers)
 
 
@@ -78,20 +82,27 @@ def load_result(body: Any, buffers: Sequence[Bytes]) -> Any:
     return _array(pickle.loads(body), buffers)
 
 
-def _describe(array: Any, buffers: list[Bytes]) -> tuple[Any, ...] | None:
-    """An array's shape, its dtype, and its bytes or their place in `buffers`."""
-    if (
-        type(array) is not np.ndarray
-        or (code := DTYPE_CODES.get(array.dtype)) is None
-        or array.dtype.metadata
-    ):
+def _describe(array: Any, buffers: list[Bytes], with_tensors: bool) -> tuple[Any, ...] | None:
+    """Return an array's shape, its dtype, and its bytes or their place in `buffers`."""
+    if type(array) is np.ndarray:
+        if (code := DTYPE_CODES.get(array.dtype)) is None or array.dtype.metadata:
+            return None
+        if array.nbytes < IN_BAND_BYTES:
+            return array.shape, code, bytearray(array.tobytes())
+        shape, data = array.shape, array.ravel().view(BYTE)
+    elif with_tensors and tensors.is_dense(array) and not array.requires_grad and tensors.is_packed(array):
+        shape, code, data = tensors.to_bytes(array)
+        if len(data) < IN_BAND_BYTES:
+            return shape, code, bytearray(data.data)
+    else:
         return None
-    if array.nbytes < IN_BAND_BYTES:
-        return array.shape, code, bytearray(array.tobytes())
-    buffers.append(array.ravel().view(BYTE))
-    return array.shape, code, len(buffers) - 1
+    buffers.append(data)
+    return shape, code, len(buffers) - 1
 
 
 def _array(description: tuple[Any, ...], buffers: Sequence[Bytes]) -> Any:
     shape, code, data = description
-    return np.ndarray(shape, _DTYPES[code], buffers[data] if type(data) is int else data)
+    if type(data) is int:
+        data = buffers[data]
+    dtype = _DTYPES.get(code)
+    return tensors.from_bytes(shape, code, data) if dtype is None else np.ndarray(shape, dtype, data)

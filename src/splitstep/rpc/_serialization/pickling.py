@@ -17,6 +17,7 @@ import numpy as np
 
 from splitstep.rpc._transport.memory import Bytes
 
+from . import tensors
 from .flat import BYTE, DTYPE_CODES, IN_BAND_BYTES, PLAIN, has_name
 
 # Pickle would make the copy of a read-only array read-only, so it is shown this in place of the data.
@@ -46,21 +47,12 @@ def _to_jax(array: Any) -> Any:
     return importlib.import_module("jax").device_put(array)
 
 
-def _to_torch(data: Any, dtype: str, shape: tuple[int, ...], requires_grad: bool) -> Any:
-    torch = importlib.import_module("torch")
-    return torch.from_numpy(data).view(getattr(torch, dtype)).reshape(shape).requires_grad_(requires_grad)
-
-
 def _reduce_foreign_array(obj: Any) -> Any:
-    """JAX's and PyTorch's own pickling copies the data several times. Neither is imported unless loaded."""
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
-    if torch is not None and type(obj) is getattr(torch, "Tensor", None):
-        dense = obj.layout is torch.strided and obj.is_cpu and not (obj.is_quantized or obj.is_nested)
-        if dense and obj.numel() and not obj.__dict__:
-            flat = obj.detach().resolve_conj().resolve_neg().contiguous().as_strided((obj.numel(),), (1,))
-            dtype = str(obj.dtype).removeprefix("torch.")
-            return _to_torch, (flat.view(torch.uint8).numpy(), dtype, tuple(obj.shape), obj.requires_grad)
-    elif jax is not None and isinstance(obj, getattr(jax, "Array", ())):
+    """Reduce a JAX array or a PyTorch tensor, whose own pickling copies the data several times."""
+    if tensors.is_dense(obj):
+        packed = obj if tensors.is_packed(obj) else obj.detach().resolve_conj().resolve_neg().contiguous()
+        return tensors.from_bytes, (*tensors.to_bytes(packed), obj.requires_grad)
+    if isinstance(obj, getattr(sys.modules.get("jax"), "Array", ())):
         array: Any = obj
         if isinstance(array.dtype, np.dtype) and array.nbytes >= IN_BAND_BYTES and not array.weak_type:
             return _to_jax, (np.asarray(array),)
