@@ -1,5 +1,6 @@
 """Where a layer above, such as the one for PyTorch, can change how an agent works."""
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -12,29 +13,42 @@ if TYPE_CHECKING:
 
 
 class Hooks:
-    """A request may carry a small picklable context. The methods that take one are called only then."""
+    """The methods that an agent calls around each request. The defaults change nothing.
+
+    A request may carry a small picklable context. `sending` and `serving` are called only if it does.
+    """
 
     rref_type: "type[RRef[Any]] | None" = None  # Of the RRefs that the agent makes, without calling __init__.
 
     def reduce(self, obj: Any) -> Any:
-        """A reduce tuple or NotImplemented. Builtin values, functions, classes and NumPy arrays skip this."""
+        """Return how to pickle `obj`, or NotImplemented.
+
+        Builtin values, functions, classes and NumPy arrays skip this. So may plain CPU tensors.
+        """
         return NotImplemented
 
     def context(self, to: WorkerInfo) -> Any:
-        """The context of a request that this thread is making, or None."""
+        """Return the context of a request that this thread is making, or None."""
         return None
 
     def sending(self, to: WorkerInfo, context: Any, reply: bool) -> Reducer | None:
-        """Like `reduce` and asked before it, for the request or result that this thread is to pickle."""
+        """Return a reducer for the request or result that this thread is about to pickle, or None.
+
+        It is asked before `reduce`, and sees every tensor.
+        """
         return None
 
     def serving(self, caller: WorkerInfo, context: Any) -> AbstractContextManager[Any]:
-        """Active while a request is unpickled and its function runs."""
+        """Return a context manager that is active while a request is unpickled and its function runs."""
         return nullcontext()
 
+    def run(self, context: Any, function: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+        """Call the function of a request. `context` and `kwargs` may be None."""
+        return function(*args, **kwargs) if kwargs else function(*args)
+
     def raised(self, failure: "RemoteFailure") -> None:
-        """Called on the worker where a request failed, before the reply."""
+        """Take note that a request failed on this worker. The reply is sent afterwards."""
 
     def error(self, failure: "RemoteFailure") -> BaseException:
-        """The exception to raise here for one that was raised on a worker."""
+        """Return the exception to raise here for one that was raised on a worker."""
         return failure.rebuild()

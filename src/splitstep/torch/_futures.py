@@ -12,6 +12,7 @@ from torch.futures import collect_all as _collect_all
 from splitstep import rpc
 from splitstep.rpc._serialization.failure import decompose, recompose
 
+from . import _modes
 from ._contexts import Context, inside, this_thread
 
 _P = ParamSpec("_P")
@@ -37,18 +38,23 @@ def _raise_copy(error: Any) -> None:
 
 
 def future_of(call: rpc.Future[Any]) -> Future[Any]:
-    """PyTorch's future for a call that this thread has just made. Its callbacks are in the call's context."""
+    """Return PyTorch's future for a call that this thread has just made.
+
+    Its callbacks run in the call's autograd context and modes.
+    """
     future = _CallFuture()
-    call.add_done_callback(functools.partial(_complete, future, this_thread.context))
+    call.add_done_callback(functools.partial(_complete, future, this_thread.context, _modes.current()))
     return future
 
 
-def _complete(future: Future[Any], context: Context | None, call: rpc.Future[Any]) -> None:
+def _complete(
+    future: Future[Any], context: Context | None, modes: _modes.Modes, call: rpc.Future[Any]
+) -> None:
     with inside(context, borrowed=True):
         if call._error is None:
-            future.set_result(call._value)
+            _modes.call_in(modes, future.set_result, (call._value,))
         else:
-            future.set_exception(call._error)
+            _modes.call_in(modes, future.set_exception, (call._error,))
 
 
 def collect_all(futures: list[Future[Any]]) -> Future[list[Future[Any]]]:

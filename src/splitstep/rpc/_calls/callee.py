@@ -93,10 +93,11 @@ class Callee:
             self.respond(channel, (RESULT, number, b"", _NONE, ()), batch)
             return
         slot = context = function = None
+        run = self._hooks.run
         try:
             if not meta:
                 _, function, args, kwargs = self._read_call(body, buffers, ())
-                value = function(*args, **kwargs) if kwargs else function(*args)
+                value = run(None, function, args, kwargs)
             else:
                 details = pickle.loads(meta)
                 context = details[1]
@@ -105,7 +106,7 @@ class Callee:
                 rrefs = self._codec.redeem(details, peer)
                 with _NO_CONTEXT if context is None else self._hooks.serving(peer.info, context):
                     _, function, args, kwargs = self._read_call(body, buffers, rrefs)
-                    value = function(*args, **kwargs) if kwargs else function(*args)
+                    value = run(context, function, args, kwargs)
             if type(value) is not Deferred and hasattr(function, ASYNC_MARK):
                 value = Deferred(value)
             if type(value) is Deferred:
