@@ -112,6 +112,27 @@ def test_adagrad_by_rows_is_pytorchs(ids, monkeypatch):
     assert_close(*results)
 
 
+@pytest.mark.parametrize(
+    ("optimizer_class", "settings"),
+    [
+        (optim.Adam, {}),
+        (optim.Adam, {"lr": torch.tensor(0.5, dtype=torch.float64)}),
+        (optim.Adagrad, {"sparse": True}),
+        (optim.LBFGS, {"max_iter": 2}),
+    ],
+)
+def test_the_learning_rate_follows_a_schedule(optimizer_class, settings):
+    split, local = (Model(optimizer_class, names, **settings) for names in (["w1", "w2", "w0"], None))
+    for step, lr in enumerate([0.1, 0.0, torch.tensor(0.25)]):
+        split.optimizer.set_lr(lr)
+        local.optimizer.param_groups[0]["lr"] = float(lr)
+        assert_close(split.train([step]), local.train([step]))
+    assert split.optimizer.state_dict()["param_groups"][0]["lr"] == 0.25
+    for wrong, kind in ((-1, ValueError), (float("nan"), ValueError), ("0.1", TypeError)):
+        with pytest.raises(kind, match="learning rate must be"):
+            split.optimizer.set_lr(wrong)
+
+
 def test_a_step_leaves_grad_alone_and_needs_no_current_context():
     parameter = nn.Parameter(torch.ones(2))
     parameter.grad = own = torch.full((2,), 7.0)

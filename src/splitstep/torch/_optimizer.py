@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import math
+import numbers
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -62,6 +64,17 @@ class DistributedOptimizer:
             loss = None if closure is None else closure()
             self._on_parts(_Part.step, [context_id] * len(self._indices))
         return loss
+
+    def set_lr(self, lr: float | Tensor) -> None:
+        """Set the learning rate of later steps, on every worker."""
+        if not isinstance(lr, numbers.Real | Tensor):
+            raise TypeError(f"The learning rate must be a number, but got {lr!r}.")
+        if not 0 <= (rate := float(lr)) < math.inf:
+            raise ValueError(f"The learning rate must be finite and not negative, but got {lr!r}.")
+        if self._coupled is not None:
+            _set_lr(self._coupled, rate)
+        else:
+            self._on_parts(_Part.set_lr, [rate] * len(self._indices))
 
     def state_dict(self) -> dict[str, Any]:
         """A copy on the host of what one optimizer over `params_rref`, in that order, would return."""
@@ -160,6 +173,9 @@ class _Part:
             for parameter, gradient in zip(self.parameters, own, strict=True):
                 parameter.grad = gradient
 
+    def set_lr(self, lr: float) -> None:
+        _set_lr(self.optimizer, lr)
+
     def state_dict(self) -> Any:
         return tree_map_only(Tensor, _host_copy, self.optimizer.state_dict())
 
@@ -195,6 +211,14 @@ def _make_part(rrefs: list[RRef[Tensor]], recipe: Any) -> RRef[_Part]:
 def _call_part(part: RRef[_Part], method: Callable[..., Any], *args: Any) -> Any:
     with _stepping:
         return method(part.local_value(), *args)
+
+
+def _set_lr(optimizer: torch.optim.Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        if isinstance(group.get("lr"), Tensor):  # A fused or captured step reads it where it is.
+            group["lr"].fill_(lr)
+        else:
+            group["lr"] = lr
 
 
 def _needs_closure(optimizer_class: Any) -> bool:
