@@ -153,7 +153,10 @@ def test_sparse_gradients_stay_sparse():
     assert gradient.values().tolist() == [[4] * 4, [2] * 4]
 
 
-def test_each_gradient_has_memory_of_its_own():
+@pytest.mark.parametrize("counted", [True, False])
+def test_each_gradient_has_memory_of_its_own(monkeypatch, counted):
+    if not counted:
+        monkeypatch.setattr("splitstep.torch._gradients._storage_users", None)
     x, y, z, kept = leaf(0), leaf(1), leaf(2), torch.ones(3, 3, dtype=torch.float64)
     z.register_hook(lambda _: kept)
     with autograd.context() as context_id:

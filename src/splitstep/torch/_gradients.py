@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ._contexts import Context
 
+_storage_users = getattr(torch._C, "_storage_Use_Count", None)  # Older CPU builds lack it.
 _data_parallel: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
@@ -74,8 +75,8 @@ def _address(gradient: Tensor) -> int:
 def _can_be_kept(gradient: Tensor, leaf: Tensor) -> bool:
     if gradient.is_sparse:
         return gradient._values().is_contiguous()
-    if gradient.layout is not torch.strided or leaf.layout is not torch.strided:
+    if gradient.layout is not torch.strided or leaf.layout is not torch.strided or _storage_users is None:
         return False
     storage = gradient.untyped_storage()
     # The two users are `gradient` and `storage`. A third is a tensor that a hook or a Function has kept.
-    return gradient.stride() == leaf.stride() and torch._C._storage_Use_Count(storage._cdata) == 2
+    return gradient.stride() == leaf.stride() and _storage_users(storage._cdata) == 2
