@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from splitstep.torch import RemoteModule, _futures, autograd, rpc
 from tests.rpc.cluster import wait_until
-from tests.torch.workers import identity, is_freed
+from tests.torch.workers import NAMES, identity, is_freed
 
 pytestmark = [pytest.mark.usefixtures("group"), pytest.mark.filterwarnings("ignore:Sparse")]
 released = threading.Event()
@@ -188,6 +188,28 @@ def test_remote_module():
         RemoteModule("w1", dict)(x)
     with pytest.raises(ValueError, match="Could not parse"):
         RemoteModule("w1/cpu/0", nn.ReLU)
+
+
+def gather_ranks(names=None):
+    return rpc.api._all_gather(torch.tensor(rpc.get_worker_info().id), names)
+
+
+def test_the_private_gathers_and_barriers_that_libraries_use():
+    for names in (None, ["w2", "w0"], None):
+        others = [rpc.rpc_async(name, gather_ranks, (names,)) for name in names or NAMES if name != "w0"]
+        expected = {name: int(name[1]) for name in names or NAMES}
+        assert [gather_ranks(names), *torch.futures.wait_all(others)] == [expected] * len(expected)
+    for barrier, args in ((rpc._barrier, (NAMES,)), (rpc.api._wait_all_workers, ())):
+        others = [rpc.rpc_async(name, barrier, args) for name in NAMES[1:]]
+        rpc.rpc_sync("w1", int)
+        assert not any(future.done() for future in others)
+        rpc.api._require_initialized(barrier)(*args)
+        torch.futures.wait_all(others)
+    with pytest.raises(RuntimeError, match="could not find destination 'w9'"):
+        rpc._barrier(["w0", "w9"])
+    with pytest.raises(rpc.RpcTimeoutError):
+        rpc.api._all_gather(None, ["w0", "w1"], timeout=0.01)
+    rpc.rpc_sync("w1", rpc._barrier, (["w0", "w1"],))
 
 
 def test_torchscript_is_refused():

@@ -166,6 +166,10 @@ def lose_a_worker(rank, init_method, lost):
             with pytest.raises(rpc.WorkerLostError, match=f"'w{lost}' was lost"):
                 autograd.backward(context_id, [x.sum()])
         wait_for_no_contexts([name for name in range(3) if name != lost])
+    if rank == lost:
+        signal.pause()
+    with pytest.raises(rpc.WorkerLostError, match=f"'w{lost}' was lost"):
+        rpc.api._all_gather(None)
     with pytest.raises(rpc.WorkerLostError):
         if lost == 0:
             wait_until(lambda: rpc._get_current_rpc_agent().group.lost and not live_contexts())

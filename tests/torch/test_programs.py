@@ -48,8 +48,11 @@ from torch.distributed.nn import RemoteModule
 from torch.distributed.optim import DistributedOptimizer, ZeroRedundancyOptimizer
 
 options = rpc.TensorPipeRpcBackendOptions(init_method=sys.argv[1])
+from torch._C._distributed_rpc import PyRRef, _is_current_rpc_agent_set
+assert not _is_current_rpc_agent_set()
 rpc.init_rpc("w", rank=0, world_size=1, rpc_backend_options=options)
 module = RemoteModule("w", torch.nn.PReLU)
+assert _is_current_rpc_agent_set() and isinstance(module.get_module_rref(), PyRRef)
 optimizer = DistributedOptimizer(torch.optim.SGD, module.remote_parameters(), lr=1)
 with autograd.context() as context_id:
     autograd.backward(context_id, [module(-torch.ones(1))])

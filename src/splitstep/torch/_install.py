@@ -10,6 +10,7 @@ from . import _futures, _optimizer, _remote_module, autograd, rpc
 from ._unsupported import refuse_scripted_rpc
 
 _RPC = "torch.distributed.rpc"
+_EXTENSION = "torch._C._distributed_rpc"
 _MODULES: dict[str, ModuleType] = {
     _RPC: rpc,
     f"{_RPC}.api": rpc.api,
@@ -28,6 +29,12 @@ _NAMES: dict[str, dict[str, object]] = {
     "torch.jit.annotations": {
         "RRef": rpc.RRef,
         "is_rref": lambda hint: getattr(hint, "__origin__", None) is rpc.RRef,
+    },
+    # Libraries go to the C++ module for these.
+    _EXTENSION: {
+        "PyRRef": rpc.RRef,
+        "_get_current_rpc_agent": rpc._get_current_rpc_agent,
+        "_is_current_rpc_agent_set": rpc._is_current_rpc_agent_set,
     },
     "torch.distributed.optim": {"DistributedOptimizer": _optimizer.DistributedOptimizer},
     "torch.distributed.nn": {"RemoteModule": _remote_module.RemoteModule},
@@ -50,6 +57,7 @@ def install() -> None:
         del sys.modules[name]
     sys.modules.update(_MODULES)
     vars(torch.distributed).update(rpc=rpc, autograd=autograd)  # Importing the packages below reads these.
+    vars(torch._C)["_distributed_rpc"] = sys.modules.setdefault(_EXTENSION, ModuleType(_EXTENSION))
     for name, members in _NAMES.items():
         vars(importlib.import_module(name)).update(members)
     for name, module in _MODULES.items():

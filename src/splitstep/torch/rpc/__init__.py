@@ -24,6 +24,7 @@ from .api import (
     rpc_sync,
     shutdown,
 )
+from .api import _barrier as _barrier
 from .api import _get_current_rpc_agent as _get_current_rpc_agent
 from .api import _is_current_rpc_agent_set as _is_current_rpc_agent_set
 from .options import TensorPipeRpcBackendOptions
