@@ -8,15 +8,17 @@ import numpy as np
 
 import splitstep as ss
 from benchmarks.ctr import jax_model, workload
-from splitstep._cluster import session
+from splitstep._cluster.context import current_context
 from splitstep._cluster.settings import server_name
 
 
 def counters(job):
     """For each server: its bytes, both ways, and the calls that it has had."""
-    agent = session().agent
+    agent = current_context().transport.agent
     found = [
-        agent.rpc_sync(server_name(server), lambda: dataclasses.replace(session().agent.traffic()))
+        agent.rpc_sync(
+            server_name(server), lambda: dataclasses.replace(current_context().transport.agent.traffic())
+        )
         for server in range(job.servers)
     ]
     return np.array([(t.bytes_sent + t.bytes_received, t.messages_received) for t in found])

@@ -34,6 +34,8 @@ QUICK_COMPILING = (
     if importlib.metadata.version("jaxlib").startswith("0.10.")
     else {}
 )
+# For tests of "the same bits", which would hold trivially if both runs loaded one compiled program.
+OWN_COMPILING = {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 # JAX warns of a cached program that another process has not finished writing, and compiles its own.
 HALF_WRITTEN = "Error reading persistent compilation cache entry"
 

@@ -8,32 +8,32 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from splitstep import torch as torch
-    from splitstep._cluster import job as job
+    from splitstep._cluster.job import job as job
+    from splitstep._engine.checkpoints import Checkpoint as Checkpoint
     from splitstep._jax.spmd import data_parallel as data_parallel
     from splitstep._jax.spmd import pmap as pmap
     from splitstep._jax.spmd import replicas as replicas
+    from splitstep._jax.trainer import Trainer as Trainer
     from splitstep._jax.transpiler.plan import Plan as Plan
     from splitstep._jax.transpiler.transpile import transpile as transpile
     from splitstep._launch.local import local as local
+    from splitstep._load import load as load
     from splitstep._spec.strategies import AllReduce as AllReduce
     from splitstep._spec.strategies import Geo as Geo
     from splitstep._spec.strategies import Hybrid as Hybrid
     from splitstep._spec.strategies import Servers as Servers
-    from splitstep._train import Checkpoint as Checkpoint
-    from splitstep._train import Trainer as Trainer
-    from splitstep._train import load as load
 
 _HOMES = {
     "AllReduce": "_spec.strategies",
-    "Checkpoint": "_train",
+    "Checkpoint": "_engine.checkpoints",
     "Geo": "_spec.strategies",
     "Hybrid": "_spec.strategies",
     "Plan": "_jax.transpiler.plan",
     "Servers": "_spec.strategies",
-    "Trainer": "_train",
+    "Trainer": "_jax.trainer",
     "data_parallel": "_jax.spmd",
-    "job": "_cluster",
-    "load": "_train",
+    "job": "_cluster.job",
+    "load": "_load",
     "local": "_launch.local",
     "pmap": "_jax.spmd",
     "replicas": "_jax.spmd",

@@ -13,7 +13,7 @@ import optax
 import pytest
 
 import splitstep as ss
-from splitstep._cluster import session
+from splitstep._cluster.context import current_context
 from tests.jobs import start_command, wait_until
 
 
@@ -38,14 +38,14 @@ def test_it_trains_reports_a_dead_server_and_leaves_nothing_behind():
         trainer = small_trainer()
         trainer.step(np.array([3]))
         assert trainer.params()["table"][:, 0].tolist() == [1, 1, 1, 0.5, 1, 1, 1, 1]
-        session().agent.rpc_sync("server-0", print, ("a word from the server",))
+        current_context().transport.agent.rpc_sync("server-0", print, ("a word from the server",))
         wait_until(lambda: "[server-0] a word from the server\n" in notebook.getvalue())
     assert ss.job().servers == 0
 
     descriptors, children = holdings()
     threads = set(threading.enumerate())
     with pytest.raises(RuntimeError, match="server-0 was killed by SIGKILL"), ss.local(servers=1):
-        os.kill(session().agent.rpc_sync("server-0", os.getpid), signal.SIGKILL)
+        os.kill(current_context().transport.agent.rpc_sync("server-0", os.getpid), signal.SIGKILL)
         small_trainer().step(np.array([3]))
     assert holdings()[1] <= children
     wait_until(lambda: len(holdings()[0]) <= len(descriptors) and set(threading.enumerate()) <= threads, 30)

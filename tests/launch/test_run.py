@@ -54,11 +54,11 @@ def test_a_script_runs_as_under_python(tmp_path):
 def test_roles_devices_threads_and_the_secret():
     script = """
         import json, os, sys, time, jax, splitstep as ss
-        from splitstep._cluster import session
+        from splitstep._cluster.context import current_context
 
         job = ss.job()
         facts = [job.all_gather(job.index), job.servers, jax.local_device_count(), jax.device_count()]
-        print(json.dumps([*facts, session().settings.verify]))
+        print(json.dumps([*facts, current_context().settings.verify]))
         print("ready", file=sys.stderr)
         job.all_gather(job.index or input())
     """

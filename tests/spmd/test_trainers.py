@@ -60,7 +60,7 @@ def test_every_synchronous_strategy_equals_the_plain_loop_and_names_its_programs
     result = run_job(script, *flags, "--servers", 2, env={**CPU, "JAX_DUMP_IR_TO": str(tmp_path)})
     for index in range(2):  # With the counts of all-reduces and of exchanges of rows.
         assert result.lines(f"trainer-{index}") == ["AllReduce 7 7", "Servers 0 0", "Hybrid 7 0"]
-    parts = ["ids", "gradient", "all_reduce", "all_gather", "update"]
+    parts = ["ids", "gradient", "all_reduce", "update"]
     others = ["init_model_start", "init_statistics_start", "predict", "predict_ids"]
     for name in [f"contrastive_{part}" for part in parts] + others:
         texts = [path.read_text() for path in tmp_path.glob(f"*_jit_{name}_compile.mlir")]
@@ -71,19 +71,22 @@ def test_every_synchronous_strategy_equals_the_plain_loop_and_names_its_programs
 STALLING = """
 import os, signal, sys, time
 import numpy as np, optax, splitstep as ss
-from splitstep._train import direct_sum, replicas
+from splitstep._engine import replicas
+from splitstep._jax import frontend
 
 def stall(*args, **kwargs):
     os.kill(os.getpid(), signal.SIGKILL) if sys.argv[1] == "dies" else time.sleep(600)
 
 strategy = ss.Hybrid() if ss.job().servers else ss.AllReduce()
-start = np.ones((100_000 if sys.argv[1] == "stalls in a large sum" else 1, 1, 3))
+if sys.argv[1] != "stalls in a sum by RPC":
+    frontend.MOST_TRAINERS_BY_RPC = 0
+start = np.ones((1, 1, 3))
 with ss.Trainer(lambda w, x: (w * x).mean(), optax.sgd(0.1), start, strategy=strategy) as trainer:
     trainer.step(np.ones((5, 3)))
     ss.job().all_gather(None)
-    trainer._seat.timeout = 2  # Only now, since compiling may take longer.
+    trainer._engine.client.timeout = 2  # Only now, since compiling may take longer.
     if ss.job().index == 1:
-        replicas.all_reduce = direct_sum.sum_directly = stall
+        replicas.all_reduce = frontend.all_reduce = stall
         if sys.argv[1] == "stays away":
             stall()
     trainer.step(np.ones((5, 3)))
@@ -95,7 +98,7 @@ with ss.Trainer(lambda w, x: (w * x).mean(), optax.sgd(0.1), start, strategy=str
     [
         ("stays away", 0, "Timed out after 2 s waiting for trainer-1 in step"),
         ("stalls", 1, "Timed out after 2 s waiting for trainer-1 in an all-reduce"),
-        ("stalls in a large sum", 0, "Timed out after 2 s waiting for trainer-1 in an all-reduce"),
+        ("stalls in a sum by RPC", 0, "Timed out after 2 s waiting for trainer-1 in an all-reduce"),
         ("dies", 0, "trainer-1 was killed by SIGKILL"),
     ],
 )
@@ -125,7 +128,8 @@ def test_a_trainer_that_stops_entering_pmap_is_named():
 SURVIVOR = """
 import os, pathlib, signal, sys
 import numpy as np
-from splitstep._cluster import JobError, running, session
+from splitstep._cluster.context import current_context, running
+from splitstep._cluster.errors import JobError
 from splitstep._cluster.settings import Settings
 from splitstep._jax.spmd import all_reduce, connect
 from tests.jobs import wait_until
@@ -135,7 +139,7 @@ try:
     with running(settings):
         connect()
         all_reduce("test", [np.ones(3)], None)
-        session().gather("ready", None, None)
+        current_context().gather("ready", None, None)
         if settings.index:
             entered.touch()
         else:

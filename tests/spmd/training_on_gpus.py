@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 import splitstep as ss
-from splitstep._cluster import session
+from splitstep._cluster.context import current_context
 
 ROWS, WIDTH = 1 << 21, 64  # 512 MB: well above the scratch space that XLA takes while it compiles.
 
@@ -36,4 +36,4 @@ for strategy, optimizer in [
         assert {device.platform for device in trainer.params()["table"].devices()} == {"cpu"}
     peak = (jax.local_devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0)
     print("loss on a GPU:", all(on_gpu), "table on a GPU:", peak >= ROWS * WIDTH * 4)
-print("server on:", session().agent.rpc_sync("server-0", jax.default_backend))
+print("server on:", current_context().transport.agent.rpc_sync("server-0", jax.default_backend))

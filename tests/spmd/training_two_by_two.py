@@ -8,7 +8,8 @@ import numpy as np
 import optax
 
 import splitstep as ss
-from splitstep._train import replicas
+from splitstep._cluster.context import current_context
+from splitstep._jax import frontend
 from splitstep.testing import assert_close, default_dtype
 from tests.jobs import HALF_WRITTEN
 from tests.spmd import models
@@ -70,13 +71,16 @@ def main():
     assert (ss.replicas().local, ss.replicas().total) == (2, 4)
     optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.adagrad(0.1))
     plain = trained_plainly(optimizer)
+    mailbox = current_context().mailbox
+    frontend.MOST_TRAINERS_BY_RPC = 0  # As on GPUs, and among many trainers.
     for strategy in STRATEGIES:
         with (
-            mock.patch.object(replicas, "all_reduce", wraps=replicas.all_reduce) as sums,
-            mock.patch.object(replicas, "all_gather_rows", wraps=replicas.all_gather_rows) as gathers,
+            mock.patch.object(frontend, "all_reduce", wraps=frontend.all_reduce) as sums,
+            mock.patch.object(mailbox, "exchange", wraps=mailbox.exchange) as gathers,
         ):
             follows_the_plain_loop(strategy, optimizer, plain)
-        sent = [array for call in sums.call_args_list + gathers.call_args_list for array in call.args[1]]
+        sent = [array for call in sums.call_args_list for array in call.args[1]]
+        sent += [rows.values for call in gathers.call_args_list for rows in call.args[0][0][1].values()]
         print(type(strategy).__name__, sums.call_count, gathers.call_count)
         assert all(np.size(array) <= 2 * models.WIDTH * models.HIDDEN for array in sent)
 

@@ -10,7 +10,7 @@ import psutil
 from jax import lax
 
 import splitstep as ss
-from splitstep._jax.spmd import all_gather_rows, all_reduce
+from splitstep._jax.spmd import all_reduce
 from splitstep.testing import assert_close, default_dtype
 from tests.spmd.samples import normal
 
@@ -145,15 +145,6 @@ def sums():
     assert_close(*ss.job().all_gather([np.asarray(array) for array in result]), rtol=0, atol=0)
     dropped = all_reduce("test", [jnp.array([[1.0, np.nan][index]]), np.array(2**40)], 60, scale=1 - index)
     assert_close(dropped, [np.ones(1, np.float32), np.int64(2**41)])
-
-
-@check
-def rows():
-    def arrays(seed):
-        return [np.array([2**40 + seed]), normal(3, 2, dtype=jnp.bfloat16, seed=seed), np.zeros((0, 2), bool)]
-
-    expected = [np.stack(pair) for pair in zip(arrays(0), arrays(1), strict=True)]
-    assert_close(all_gather_rows("test", arrays(index), 60), expected, rtol=0, atol=0)
 
 
 @check

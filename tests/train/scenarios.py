@@ -1,6 +1,6 @@
-"""Runs many scenarios in one job, since starting processes is what takes time.
+"""Scenarios: functions that every trainer calls with the job, and that assert as a test does.
 
-A scenario is a function that every trainer calls with the job. It asserts as a test does.
+Most run on a cluster in memory. Those on real processes share one job, since starting it is what takes time.
 """
 
 import functools
@@ -8,34 +8,50 @@ import importlib
 import sys
 import warnings
 
+import pytest
+
 import splitstep as ss
 from splitstep.testing import default_dtype
-from tests.jobs import QUICK_COMPILING, run_job
+from tests.cluster.memory import run_cluster
+from tests.jobs import OWN_COMPILING, QUICK_COMPILING, run_job
 
 
 class Scenarios:
-    """A decorator that says on which (trainers, servers) a function runs."""
+    """A decorator that says on which (trainers, servers) a function runs, in memory and for `real`."""
 
     def __init__(self, module):
         self._module = module
-        self.cases = []
+        self._in_memory, self._real = [], []
 
-    def __call__(self, *layouts):
+    def __call__(self, *layouts, real=()):
         def register(function):
-            self.cases += [(trainers, servers, function.__name__) for trainers, servers in layouts]
+            self._in_memory += [(*layout, function.__name__) for layout in layouts]
+            self._real += [(*layout, function.__name__) for layout in real]
             return function
 
         return register
 
-    def check(self, trainers, servers, name):
-        result = self._run(trainers, servers)
-        for trainer in range(trainers):
-            assert f"passed {name}" in result.lines(f"trainer-{trainer}"), result.output
-        if name == self._names(trainers, servers)[-1]:
-            assert result.code == 0, result.output
+    def as_test(self):
+        cases = [pytest.param(*case, "memory") for case in self._in_memory]
+        cases += [pytest.param(*case, "real", marks=pytest.mark.processes) for case in self._real]
+
+        @pytest.mark.filterwarnings("ignore:Every step updates all the rows")
+        @pytest.mark.parametrize(("trainers", "servers", "name", "where"), cases)
+        def test(trainers, servers, name, where):
+            if where == "memory":
+                with default_dtype("float64"):
+                    run_cluster(getattr(sys.modules[self._module], name), trainers, servers)
+                return
+            result = self._run(trainers, servers)
+            for trainer in range(trainers):
+                assert f"passed {name}" in result.lines(f"trainer-{trainer}"), result.output
+            if name == self._names(trainers, servers)[-1]:
+                assert result.code == 0, result.output
+
+        return test
 
     def _names(self, *layout):
-        return [name for *found, name in self.cases if tuple(found) == layout]
+        return [name for *found, name in self._real if tuple(found) == layout]
 
     @functools.cache  # noqa: B019
     def _run(self, trainers, servers):
@@ -47,14 +63,13 @@ class Scenarios:
             args=[self._module, *self._names(trainers, servers)],
             check=False,
             timeout=280,
-            env=QUICK_COMPILING,
+            env=QUICK_COMPILING | OWN_COMPILING,
         )
 
 
 def main():
-    module = importlib.import_module(sys.argv[1])
     warnings.filterwarnings("ignore", "Every step updates all the rows")
     for name in sys.argv[2:]:
         with default_dtype("float64"):
-            getattr(module, name)(ss.job())
+            getattr(importlib.import_module(sys.argv[1]), name)(ss.job())
         print("passed", name)

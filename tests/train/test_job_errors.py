@@ -6,6 +6,8 @@ import pytest
 
 from tests.jobs import run_job
 
+pytestmark = pytest.mark.processes
+
 PRELUDE = """
 import jax.numpy as jnp, numpy as np, optax, splitstep as ss, time
 job, ids = ss.job(), np.array([1, 2])
@@ -58,7 +60,8 @@ def test_an_error_in_a_servers_update_reaches_every_trainer(tmp_path):
     script = """
     import sys
     from pathlib import Path
-    from splitstep._cluster import JobError, session
+    from splitstep._cluster.context import current_context
+    from splitstep._cluster.errors import JobError
     from tests.jobs import wait_until
     def sabotage():
         from splitstep._jax.rule import OptaxRule
@@ -66,7 +69,8 @@ def test_an_error_in_a_servers_update_reaches_every_trainer(tmp_path):
             raise FloatingPointError("in the update")
         OptaxRule.apply = apply
     t = trainer()
-    session().agent.rpc_sync("server-0", (lambda: lambda f=sabotage.__code__: exec(f, {}))())
+    agent = current_context().transport.agent
+    agent.rpc_sync("server-0", (lambda: lambda f=sabotage.__code__: exec(f, {}))())
     try:
         t.step(ids)
         t.params()
@@ -134,7 +138,7 @@ def test_verify_prints_each_params_difference():
 
 def test_verify_starts_from_the_right_values_when_the_first_trainer_has_no_batch():
     script = """
-    from splitstep._train.verifier import _PlainLoop
+    from splitstep._jax.verifier import _PlainLoop
     start = _PlainLoop.__init__
     _PlainLoop.__init__ = lambda *args: time.sleep(2) or start(*args)
     trainer().fit([ids] * job.index)

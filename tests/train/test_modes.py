@@ -1,4 +1,4 @@
-"""Asynchronous servers and Geo, on real processes. Trainers take turns, so that the result is known."""
+"""Asynchronous servers and Geo. Trainers take turns, so that the result is known."""
 
 import tempfile
 import time
@@ -6,7 +6,6 @@ import time
 import jax
 import numpy as np
 import optax
-import pytest
 
 import splitstep as ss
 from splitstep.testing import assert_close
@@ -25,7 +24,7 @@ def in_turns(job, trainer, steps):
     trainer.join()
 
 
-@scenario((2, 2))
+@scenario(real=[(2, 2)])
 def each_push_is_one_update_clipped_by_its_global_norm(job):
     optimizer = optax.chain(optax.clip_by_global_norm(0.05), staircase())
     plain = Plain(optimizer)
@@ -38,12 +37,16 @@ def each_push_is_one_update_clipped_by_its_global_norm(job):
 
 
 @scenario((2, 2))
-def an_optimizer_that_needs_the_servers_in_step_is_refused(job):
-    with pytest.raises(ValueError, match=r"depend on params\['hidden'\]. Use staleness=0"):
-        ss.Trainer(loss_fn, optax.lamb(0.1), init, strategy=ss.Servers(staleness=3))
+def an_optimizer_with_norms_of_its_own_sees_all_the_servers(job):
+    plain = Plain(optax.lamb(0.1))
+    for step in range(3):
+        plain.step(batch_of(step))
+    with ss.Trainer(loss_fn, optax.lamb(0.1), init, strategy=UNBOUNDED) as trainer:
+        in_turns(job, trainer, 3)
+        assert_close(trainer.params(), plain.params)
 
 
-@scenario((2, 2))
+@scenario(real=[(2, 2)])
 def a_stale_gradient_is_compensated(job):
     """Trainer 1 makes a whole step between trainer 0's pull and its push."""
 
@@ -133,7 +136,7 @@ def without_a_bound_nobody_waits_and_state_goes_through_the_servers(job):
         assert_close((trainer.params(), trainer.state()), ({"pushes": np.full(2, 20.0)}, np.int32(40)))
 
 
-@scenario((2, 2))
+@scenario(real=[(2, 2)])
 def geo_adds_each_change_divided_by_the_trainer_count(job):
     for optimizer in (staircase(), optax.sgd(0.05, momentum=0.9)):
         copies = [Plain(optimizer), Plain(optimizer)]
@@ -158,6 +161,4 @@ def geo_adds_each_change_divided_by_the_trainer_count(job):
             assert_close(trainer.opt_state(), copies[job.index].opt_state)
 
 
-@pytest.mark.parametrize(("trainers", "servers", "name"), scenario.cases)
-def test_scenario(trainers, servers, name):
-    scenario.check(trainers, servers, name)
+test_scenario = scenario.as_test()

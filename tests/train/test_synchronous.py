@@ -1,7 +1,6 @@
-"""Synchronous jobs of real processes give the plain loop's numbers."""
+"""Synchronous jobs give the plain loop's numbers."""
 
 import hashlib
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +9,9 @@ import optax
 import pytest
 
 import splitstep as ss
-from splitstep._cluster import session
-from splitstep._train import replicas
+from splitstep._cluster.context import current_context
 from splitstep.testing import assert_close
+from tests.cluster.memory import Network, run_cluster
 from tests.train.plain import ROWS, Plain, batch_of, errors, init, joined, loss_fn, predict, staircase
 from tests.train.scenarios import Scenarios
 
@@ -38,20 +37,21 @@ def follow(job, optimizer, strategy=None, sizes=SIZES):
         assert_close(trainer.apply(predict, batch), predict(plain.params, batch))
 
 
-@scenario((1, 0), (1, 1), (2, 1), (2, 3))
+@scenario((1, 0), (1, 1), (2, 1), real=[(2, 3)])
 def uneven_batches_repeated_ids_and_a_schedule(job):
     follow(job, staircase())
 
 
-@scenario((2, 3))
+@scenario(real=[(2, 3)])
 def norms_cover_all_blocks_after_the_trainers_are_combined(job):
     for strategy in strategies(job):
         follow(job, optax.chain(optax.clip_by_global_norm(0.05), optax.lamb(0.01)), strategy, SIZES[:3])
 
 
-@scenario((2, 3))
+@scenario(real=[(2, 3)])
 def two_runs_give_the_same_bits(job):
     def run():
+        jax.clear_caches()
         with ss.Trainer(loss_fn, optax.adagrad(0.1), lambda key: init(key, jnp.float32)) as trainer:
             losses = trainer.fit(job.shard(batch_of(step, 64)) for step in range(10))
             arrays = [losses, *jax.tree.leaves(trainer.params())]
@@ -113,10 +113,7 @@ def large_gradients_are_summed_by_rpc_with_the_same_bits_everywhere(job):
     for step in range(3):  # Trainer 0 leaves one param out.
         parts = [(part(step, t), t > 0) for t in range(3) if step < counts[t]]
         plain.step([(len(x) / sum(len(x) for x, _ in parts), (x, narrow)) for x, narrow in parts])
-    with (
-        mock.patch.object(replicas, "all_reduce", side_effect=AssertionError),
-        ss.Trainer(loss, optimizer, start, strategy=ss.AllReduce()) as trainer,
-    ):
+    with ss.Trainer(loss, optimizer, start, strategy=ss.AllReduce()) as trainer:
         for step in range(counts[job.index]):
             trainer.step(part(step, job.index), job.index > 0)
     assert_close(trainer.params(), plain.params)
@@ -196,7 +193,7 @@ def optimizer_args_come_from_the_lowest_trainer_in_the_round(job):
         plain = Plain(optimizer)
         with ss.Trainer(loss_fn, optimizer, init, strategy=strategy) as trainer:
             for step, value in enumerate(values):
-                lowest, batch = step % 2, batch_of(step, 4)
+                lowest, batch = (step + 1) % 2, batch_of(step, 4)
                 own = batch if job.index >= lowest else jax.tree.map(lambda x: x[:0], batch)
                 trainer.step(own, optimizer_args={"value": value if job.index == lowest else -1.0})
                 plain.step(batch, value=value)
@@ -274,9 +271,9 @@ def keys_differ_by_trainer_and_step(job):
     assert len(set(keys)) == 4
 
 
-@scenario((1, 1), (2, 3))
+@scenario(real=[(2, 3)])
 def traffic_is_what_the_plan_says(job):
-    batch, agent = batch_of(0, 2000), session().agent
+    batch, agent = batch_of(0, 2000), current_context().transport.agent
     with ss.Trainer(loss_fn, staircase(), init) as trainer:
         trainer.step(batch)
         before = agent.traffic()
@@ -289,20 +286,22 @@ def traffic_is_what_the_plan_says(job):
     )
 
 
-@scenario((1, 1))
-def many_tables_need_no_more_calls_than_one(job):
+def test_many_tables_need_no_more_calls_than_one():
     def loss(tables, ids):
         return sum((table[ids] ** 2).mean() for table in tables)
 
-    for count in (1, 26):
-        with ss.Trainer(loss, optax.sgd(0.1), [np.ones((10, 2))] * count) as trainer:
-            trainer.fit([np.arange(3)])
-            before = session().agent.traffic().messages_sent
-            trainer.fit([np.arange(3)] * 20)
-            assert (session().agent.traffic().messages_sent - before) // 20 == 2
-            assert len(trainer.plan.tables) == count
+    def script(job):
+        for count in (1, 26):
+            with ss.Trainer(loss, optax.sgd(0.1), [np.ones((10, 2))] * count) as trainer:
+                trainer.step(np.arange(3))
+                before = network.delivered.copy()
+                for _ in range(20):
+                    trainer.step(np.arange(3))
+                assert network.delivered - before == {"pull": 20, "push": 20, "_commit": 20}
+                assert len(trainer.plan.tables) == count
+
+    network = Network()
+    run_cluster(script, 1, 1, network=network)
 
 
-@pytest.mark.parametrize(("trainers", "servers", "name"), sorted(scenario.cases, key=lambda case: case[:2]))
-def test_scenario(trainers, servers, name):
-    scenario.check(trainers, servers, name)
+test_scenario = scenario.as_test()

@@ -1,5 +1,6 @@
 """A Trainer in one process."""
 
+import dataclasses
 import gc
 import logging
 import signal
@@ -15,9 +16,11 @@ import optax
 import pytest
 
 import splitstep as ss
-from splitstep._cluster import session
+from splitstep._cluster.context import current_context
+from splitstep._cluster.stubs import GRACE_SECONDS
 from splitstep._jax.rule import OptaxRule
 from splitstep.testing import assert_close, default_dtype
+from tests.cluster.memory import run_cluster
 from tests.jobs import HALF_WRITTEN
 from tests.train.plain import ROWS, Plain, batch_of, init, loss_fn, predict, staircase
 
@@ -30,7 +33,7 @@ def small(optimizer=None, loss=lookup, **options):
     return ss.Trainer(loss, optimizer or optax.sgd(0.25), {"table": np.ones((10, 2), np.float32)}, **options)
 
 
-@pytest.fixture(scope="class", params=[0, 2])
+@pytest.fixture(scope="class", params=[0, pytest.param(2, marks=pytest.mark.processes)])
 def shared_servers(request):
     with ss.local(servers=request.param):
         yield
@@ -203,7 +206,7 @@ def test_keys_depend_only_on_seed_and_step():
     assert len({*keys(1, [1]), *keys(2, [1])}) == 4
 
 
-def test_fit_draws_ahead_and_copes_with_a_source_that_reuses_its_array():
+def test_fit_draws_on_the_callers_thread_and_copes_with_a_source_that_reuses_its_array():
     def source():
         ids = np.zeros(1, np.int32)
         for ids[0] in range(4):
@@ -215,8 +218,7 @@ def test_fit_draws_ahead_and_copes_with_a_source_that_reuses_its_array():
         assert trainer.fit(source()).tolist() == [2] * 4
         assert trainer.params()["table"][:5, 0].tolist() == [0.5] * 4 + [1]
         assert trainer.fit([]).shape == (0,)
-    (thread,) = threads
-    assert thread is not threading.current_thread() and not thread.is_alive()
+    assert threads == {threading.current_thread()}
 
 
 def test_fit_draws_under_the_callers_precision():
@@ -288,6 +290,7 @@ def test_a_dropped_trainer_frees_its_tables_at_once():
         gc.enable()
 
 
+@pytest.mark.processes
 def test_stats_account_for_the_time_and_the_servers():
     with ss.local(servers=1), ss.Trainer(loss_fn, staircase(), init) as trainer:
         assert trainer.stats()["loss"] is None
@@ -303,33 +306,49 @@ def test_stats_account_for_the_time_and_the_servers():
         trainer.params()
 
 
+def set_timeout(trainer, seconds):
+    """Shortens a Trainer's deadlines once it has compiled, which may take longer."""
+
+    def on_server(shard):
+        shard._spec = dataclasses.replace(shard._spec, timeout=seconds)
+
+    trainer._engine.client.timeout = seconds
+    for stub in trainer._engine.shards._stubs:
+        stub.call(60, on_server)
+
+
 def test_a_pause_between_steps_is_no_timeout():
-    with ss.local(servers=1), small() as trainer:
-        trainer.step(np.array([0]))
-        trainer.join()
-        trainer._engine.shards.set_timeout(1)
-        trainer.step(np.array([0]))
-        time.sleep(3.5)
-        assert trainer.step(np.array([0])) == 0.125
+    def script(job):
+        with small() as trainer:
+            trainer.fit([np.array([0])])
+            set_timeout(trainer, 0.5)
+            trainer.step(np.array([0]))
+            time.sleep(0.5 + GRACE_SECONDS + 0.1)
+            return trainer.step(np.array([0]))
+
+    assert run_cluster(script, 1, 1) == [0.125]
 
 
+@pytest.mark.processes
 def test_a_late_server_is_named_and_not_the_one_that_waits_for_it():
     def stall():
         OptaxRule.apply = lambda *args: time.sleep(600)
 
     optimizer = optax.chain(optax.clip_by_global_norm(1), optax.sgd(0.1))
-    with pytest.raises(TimeoutError, match="after 3 s waiting for server-1"), ss.local(servers=2):
+    with pytest.raises(TimeoutError, match="after 1 s waiting for server-1"), ss.local(servers=2):
         trainer = ss.Trainer(lookup, optimizer, {"table": np.ones((8192, 2), np.float32)})
         trainer.fit([np.arange(2)])
-        trainer._engine.shards.set_timeout(3)  # Only now, so that compiling is not late.
-        session().agent.rpc_sync("server-1", stall)
+        set_timeout(trainer, 1)
+        current_context().transport.agent.rpc_sync("server-1", stall)
         trainer.fit([np.arange(2)])
 
 
 def test_large_arrays_are_read_and_written_in_pieces(monkeypatch):
-    monkeypatch.setattr("splitstep._train.shards.PIECE_BYTES", 5000)
+    monkeypatch.setattr("splitstep._engine.shards.PIECE_BYTES", 5000)
     given = Plain(staircase()).params
-    with ss.local(servers=2), ss.Trainer(loss_fn, staircase(), given) as trainer:
-        assert_close(
-            (trainer.params(), trainer.opt_state()), (given, staircase().init(given)), rtol=0, atol=0
-        )
+
+    def script(job):
+        with ss.Trainer(loss_fn, staircase(), given) as trainer:
+            return trainer.params(), trainer.opt_state()
+
+    assert_close(run_cluster(script, 1, 2), [(given, staircase().init(given))], rtol=0, atol=0)

@@ -9,10 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import splitstep as ss
-from splitstep._jax.transpiler.loss.tables import TableUse
 from splitstep._jax.transpiler.model import trace_model
 from splitstep._spec.layout import SMALLEST_PARTITION, lay_out
-from splitstep._train.selection import Selector
+from splitstep._tables.ids import IdPartitioner
 from tests.train.plain import batch_of, init, loss_fn
 
 seeded = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -41,8 +40,8 @@ def test_blocks_cover_each_row_once_and_none_is_too_small(shapes, servers):
 def test_every_id_finds_its_row_among_the_distinct_ones_selected(shapes, servers, seed):
     rng, layout = np.random.default_rng(seed), layout_of(shapes, servers)
     ids = [rng.integers(-1, rng.integers(rows) + 1, rng.integers(60)) for rows, _ in shapes]
-    tables = [TableUse(param, len(some), ()) for param, some in enumerate(ids)]
-    selection = Selector(tables, layout).select(np.concatenate(ids))
+    tables = [(param, len(some)) for param, some in enumerate(ids)]
+    selection = IdPartitioner(layout, tables).partition(np.concatenate(ids))
     positions = np.split(selection.positions, np.cumsum([len(some) for some in ids])[:-1])
     for param, (some, places) in enumerate(zip(ids, positions, strict=True)):
         buffer = np.full(selection.counts[param], -5)
@@ -50,7 +49,7 @@ def test_every_id_finds_its_row_among_the_distinct_ones_selected(shapes, servers
             if part.param == param:
                 buffer[part.span] = np.arange(shapes[param][0])[
                     layout.partitions[part.shard][param].selector
-                ][part.numbers]
+                ][part.ids]
         assert np.array_equal(np.sort(buffer), np.unique(some[some >= 0]))
         assert np.array_equal(buffer[places[some >= 0]], some[some >= 0])
 
@@ -58,7 +57,7 @@ def test_every_id_finds_its_row_among_the_distinct_ones_selected(shapes, servers
 def test_bytes_and_traffic_are_even_when_one_matrix_dwarfs_the_rest_and_ids_are_sorted_by_frequency():
     layout = layout_of([(1_000_000, 32), (300, 50), (50, 1), (9000, 4)], 4)
     ids = np.random.default_rng(0).zipf(1.1, 20_000) % 1_000_000
-    rows = [len(part.numbers) for part in Selector([TableUse(0, len(ids), ())], layout).select(ids).parts]
+    rows = [len(part.ids) for part in IdPartitioner(layout, [(0, len(ids))]).partition(ids).parts]
     for shares in (rows, [sum(block.nbytes for block in blocks.values()) for blocks in layout.partitions]):
         assert len(shares) == 4 and max(shares) < 1.2 * min(shares)
 

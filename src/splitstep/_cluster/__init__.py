@@ -1,7 +1,16 @@
-"""Who this process is in the job, and who else is here. Loads no JAX."""
+"""The processes of a job: who they are, how they call each other, and the coordinator that they agree by.
 
-from splitstep._cluster.errors import JobError
-from splitstep._cluster.job import Job, job
-from splitstep._cluster.session import Session, running, session
-
-__all__ = ["Job", "JobError", "Session", "job", "running", "session"]
+| Module | Its job |
+|---|---|
+| `settings` | A process's place in a job |
+| `context` | `ProcessContext`: this process's services, its way to the others, and the job's failure |
+| `stubs`, `transport` | Typed calls to a service in any process, and the RPC that carries them |
+| `client` | `CoordinatorClient`: a trainer's reports and collective ops |
+| `coordinator` | `Coordinator`: answers them, and sends commits to the servers |
+| `barrier`, `commits`, `reductions` | The coordinator's state machines, with no I/O |
+| `agreement` | How the coordinator compares the trainers' values |
+| `mailbox` | Values that trainers send straight to each other |
+| `job`, `batches` | `splitstep.job()`, and splitting a batch |
+| `errors`, `monitor` | A job's errors, and waits that end with them |
+| `tracer`, `report` | Where the time goes, and what a process tells its launcher |
+"""

@@ -4,7 +4,7 @@ import pickle
 from typing import TypeVar, final
 
 from splitstep._cluster.batches import split_batch
-from splitstep._cluster.session import Session, session
+from splitstep._cluster.context import ProcessContext, current_context
 
 T = TypeVar("T")
 GATHER_SECONDS = 1800.0
@@ -14,21 +14,21 @@ GATHER_SECONDS = 1800.0
 class Job:
     """The processes that train together. `splitstep.job()` returns the current one."""
 
-    def __init__(self, member: Session) -> None:
-        self._session = member
+    def __init__(self, context: ProcessContext) -> None:
+        self._context = context
 
     @property
     def index(self) -> int:
         """This trainer's number, from 0."""
-        return self._session.settings.index
+        return self._context.settings.index
 
     @property
     def trainers(self) -> int:
-        return self._session.settings.trainers
+        return self._context.settings.trainers
 
     @property
     def servers(self) -> int:
-        return self._session.settings.servers
+        return self._context.settings.servers
 
     def shard(self, batch: T) -> T:
         """This trainer's contiguous part of a global batch. The parts' sizes differ by at most one."""
@@ -39,7 +39,7 @@ class Job:
         if self.trainers == 1:
             return [value]
         # Pickled here, so that a value which cannot travel fails on its own trainer alone.
-        values = self._session.gather("all_gather", pickle.dumps(value), GATHER_SECONDS)
+        values = self._context.gather("all_gather", pickle.dumps(value), GATHER_SECONDS)
         return [None if data is None else pickle.loads(data) for data in values]
 
     def __repr__(self) -> str:
@@ -48,4 +48,4 @@ class Job:
 
 def job() -> Job:
     """The current job. Under plain `python` it has one trainer and no servers."""
-    return Job(session())
+    return Job(current_context())

@@ -5,20 +5,20 @@ from collections.abc import Callable
 
 
 class Monitor(threading.Condition):
-    """Guards one state machine. The first failure sticks, and every later wait raises it.
+    """Guards one state machine. The first failure sticks, and every later wait raises it."""
 
-    The lock of an `outer` one may be held during a wait on another, so it must be failed after the others.
-    """
-
-    def __init__(self, outer: bool = False) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.outer = outer
         self.failure: BaseException | None = None
 
     def fail(self, error: BaseException) -> None:
-        with self:
-            self.failure = self.failure or error
+        """Never waits for the lock, whose holder may be waiting for the very process that has failed."""
+        self.failure = self.failure or error
+        if self.acquire(blocking=False):
             self.notify_all()
+            self.release()
+        else:
+            threading.Thread(target=self._wake, name="splitstep-wake", daemon=True).start()
 
     def until(
         self, done: Callable[[], object], timeout: float | None, overdue: Callable[[], BaseException]
@@ -28,3 +28,7 @@ class Monitor(threading.Condition):
             self.fail(overdue())
         if self.failure is not None and not done():
             raise self.failure
+
+    def _wake(self) -> None:
+        with self:
+            self.notify_all()

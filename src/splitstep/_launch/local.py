@@ -7,7 +7,8 @@ import threading
 import time
 from collections.abc import Iterator
 
-from splitstep._cluster import JobError, running
+from splitstep._cluster.context import running
+from splitstep._cluster.errors import JobError
 from splitstep._launch import one_host
 from splitstep._launch.events import Exited, Output, Ready
 from splitstep._launch.options import Options

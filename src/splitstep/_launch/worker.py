@@ -7,7 +7,6 @@ reported before this process leaves the job, and so before any peer can fail bec
 import builtins
 import contextlib
 import faulthandler
-import importlib
 import os
 import signal
 import sys
@@ -16,7 +15,9 @@ import types
 from collections.abc import Iterator
 from importlib.machinery import SourceFileLoader
 
-from splitstep._cluster import JobError, report, running, session
+from splitstep._cluster import report
+from splitstep._cluster.context import running
+from splitstep._cluster.errors import JobError
 from splitstep._cluster.settings import Settings
 from splitstep.rpc import WorkerLostError
 
@@ -41,14 +42,14 @@ def main(reports: int, argv: list[str]) -> None:
 
 
 def _coordinate(settings: Settings) -> None:
-    with running(settings):
-        member = session()
-    if member.failure is not None:
-        raise member.failure
+    with running(settings) as context:
+        pass
+    if context.failure is not None:
+        raise context.failure
 
 
 def _serve(settings: Settings) -> None:
-    from splitstep._server import serve
+    from splitstep._shard.server import serve
 
     report.send("ready", None)
     serve(settings)
@@ -62,8 +63,6 @@ def _train(settings: Settings, argv: list[str]) -> None:
         return
     from splitstep._jax.spmd import connect, disconnect
 
-    # A peer that is ahead would have an RPC thread import it, which can deadlock with the script's import.
-    importlib.import_module("splitstep._train")
     with running(settings), _reporting_failure():
         connect()
         _run_script(argv)

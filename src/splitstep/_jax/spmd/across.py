@@ -16,7 +16,7 @@ import jax
 from jax.extend import core
 from jax.sharding import NamedSharding
 
-from splitstep._cluster import session
+from splitstep._cluster.context import current_context
 from splitstep._cluster.job import GATHER_SECONDS
 from splitstep._cluster.settings import trainer_name
 from splitstep._jax.spmd.deadline import within
@@ -33,7 +33,7 @@ class Across:
 
     def __init__(self, program: Program) -> None:
         mesh = program.mesh
-        if len({device.process_index for device in mesh.devices.flat}) != session().settings.trainers:
+        if len({device.process_index for device in mesh.devices.flat}) != current_context().settings.trainers:
             raise ValueError(
                 f"The devices of pmap({program.name}) must be this trainer's alone, or include some of "
                 "every trainer that `splitstep run` started."
@@ -95,7 +95,7 @@ class Across:
         yield from _collectives(traced.jaxpr)
 
     def _agree(self, timeout: float) -> None:
-        digests = session().gather("pmap", self._digest, timeout)
+        digests = current_context().gather("pmap", self._digest, timeout)
         if None in digests:
             raise RuntimeError(
                 f"pmap({self._program.name}) needs every trainer, but {trainer_name(digests.index(None))} "
@@ -104,7 +104,7 @@ class Across:
         if len(set(digests)) == 1:
             return
         other = next(index for index, digest in enumerate(digests) if digest != digests[0])
-        facts = session().gather("pmap", self._facts, timeout)
+        facts = current_context().gather("pmap", self._facts, timeout)
         pairs = itertools.zip_longest(facts[0], facts[other], fillvalue="does nothing more")
         first, second = next(pair for pair in pairs if pair[0] != pair[1])
         raise ValueError(

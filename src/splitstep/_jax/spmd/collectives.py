@@ -1,4 +1,4 @@
-"""Sums and gathers between trainers, over one device of each.
+"""Sums between trainers, over one device of each.
 
 Each trainer's array is handed to JAX as its copy of a replicated one. The copies differ, which
 `shard_map` allows with its checks off, and so no array is reshaped or copied on its way in or out.
@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from splitstep._cluster import session
+from splitstep._cluster.context import current_context
 from splitstep._jax.spmd.deadline import within
 from splitstep._jax.spmd.devices import mesh_of
 from splitstep._jax.transpiler.naming import named
@@ -33,37 +33,26 @@ def all_reduce(
     The arrays may be donated. Floats narrower than float32 are summed in float32. This trainer's
     floats are multiplied by `scale` first, or dropped if it is 0. `name` is the user's function's.
     """
-    return _between_trainers(_sum, name, "all-reduce", [*arrays, np.array(scale, np.float64)], timeout)
+    if current_context().settings.trainers != jax.process_count():
+        raise RuntimeError("An all-reduce needs trainers that `splitstep run` started.")
+    program, sharding = _program(f"{name}_all_reduce", len(arrays))
+    device = sharding.mesh.local_devices[0]
 
+    def work() -> list[jax.Array]:
+        with jax.enable_x64(True):  # So that 64-bit counts stay whole.
+            inputs = [
+                jax.make_array_from_single_device_arrays(array.shape, sharding, [_on(device, array)])
+                for array in [*arrays, np.array(scale, np.float64)]
+            ]
+            return [output.addressable_data(0).block_until_ready() for output in program(*inputs)]
 
-def all_gather_rows(name: str, arrays: Sequence[NDArray[Any]], timeout: float | None) -> list[NDArray[Any]]:
-    """Every trainer's arrays, each stacked along a new leading axis. The results are read-only."""
-    return [np.asarray(array) for array in _between_trainers(_stack, name, "all-gather", arrays, timeout)]
+    return within(timeout, "an all-reduce", work) if jax.process_count() > 1 else work()
 
 
 @functools.cache
 def trainer_mesh() -> Mesh:
     """The first device of each trainer."""
     return mesh_of([jax.local_devices(process)[0] for process in range(jax.process_count())], _AXIS)
-
-
-def _between_trainers(
-    collective: Callable[..., Any], name: str, what: str, arrays: Sequence[Any], timeout: float | None
-) -> list[jax.Array]:
-    if session().settings.trainers != jax.process_count():
-        raise RuntimeError(f"An {what} needs trainers that `splitstep run` started.")
-    program, sharding = _program(collective, f"{name}_{what.replace('-', '_')}", len(arrays))
-    device = sharding.mesh.local_devices[0]
-
-    def work() -> list[jax.Array]:
-        with jax.enable_x64(True):  # So that 64-bit row numbers and counts stay whole.
-            inputs = [
-                jax.make_array_from_single_device_arrays(array.shape, sharding, [_on(device, array)])
-                for array in arrays
-            ]
-            return [output.addressable_data(0).block_until_ready() for output in program(*inputs)]
-
-    return within(timeout, f"an {what}", work) if jax.process_count() > 1 else work()
 
 
 def _on(device: Any, array: Any) -> Any:
@@ -73,13 +62,10 @@ def _on(device: Any, array: Any) -> Any:
 
 
 @functools.cache
-def _program(
-    collective: Callable[..., Any], name: str, count: int
-) -> tuple[Callable[..., list[jax.Array]], Any]:
+def _program(name: str, count: int) -> tuple[Callable[..., list[jax.Array]], Any]:
     mesh, whole = trainer_mesh(), PartitionSpec()
-    mapped = jax.shard_map(collective, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
-    donated = range(count - 1) if collective is _sum else ()
-    return jax.jit(named(mapped, name), donate_argnums=donated), NamedSharding(mesh, whole)
+    mapped = jax.shard_map(_sum, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
+    return jax.jit(named(mapped, name), donate_argnums=range(count)), NamedSharding(mesh, whole)
 
 
 def _sum(*inputs: jax.Array) -> list[jax.Array]:
@@ -103,7 +89,3 @@ def _scaled(array: jax.Array, scale: jax.Array) -> jax.Array:
     if not jnp.issubdtype(array.dtype, jnp.inexact):
         return array
     return jnp.where(scale == 0, 0, array * scale.astype(array.dtype))
-
-
-def _stack(*arrays: jax.Array) -> list[jax.Array]:
-    return [jax.lax.all_gather(array, _AXIS) for array in arrays]

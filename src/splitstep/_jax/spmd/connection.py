@@ -20,8 +20,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib import _jax
 
-from splitstep._cluster import session
-from splitstep._cluster.session import JOIN_SECONDS
+from splitstep._cluster.context import current_context
+from splitstep._cluster.transport import JOIN_SECONDS
 from splitstep._jax.spmd import deadline
 from splitstep._jax.spmd.collectives import trainer_mesh
 from splitstep._jax.spmd.devices import local_mesh, mesh_of
@@ -36,21 +36,21 @@ def connect() -> None:
 
     The backend starts here and not at first use, because starting it waits for every trainer.
     """
-    member = session()
-    if member.settings.trainers == 1:
+    context = current_context()
+    if context.settings.trainers == 1:
         return
     atexit.register(deadline.exit_if_stuck)
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM.
     jax.config.update("jax_check_proxy_envs", False)
 
-    master = member.settings.master.rpartition(":")[0].strip("[]")
+    master = context.settings.master.rpartition(":")[0].strip("[]")
     host = listening_host(master, os.environ.get("SPLITSTEP_INTERFACE") or None)
 
     def start() -> list[Any]:
         jax.distributed.initialize(
             start_relay(coordinator, JOIN_SECONDS),
-            member.settings.trainers,
-            member.settings.index,
+            context.settings.trainers,
+            context.settings.index,
             cluster_detection_method="deactivate",
             coordinator_bind_address=str(Address(*coordinator)),
             initialization_timeout=_NEVER_SECONDS,
@@ -59,11 +59,11 @@ def connect() -> None:
         return jax.devices()
 
     with _jaxlib_adjusted(host), _reserved_port(host) as port:
-        coordinator = member.gather("start-up", (host, port), JOIN_SECONDS)[0]
+        coordinator = context.gather("start-up", (host, port), JOIN_SECONDS)[0]
         devices = deadline.within(JOIN_SECONDS, "start-up", start)
     if devices[0].platform == "cpu":
         _connect_gloo(trainer_mesh())
-        if len(devices) > member.settings.trainers:
+        if len(devices) > context.settings.trainers:
             _connect_gloo(mesh_of(devices, "devices"))
             _connect_gloo(local_mesh())
 
@@ -116,7 +116,7 @@ def _connect_gloo(mesh: Mesh) -> None:
     zero = jax.make_array_from_callback((), NamedSharding(mesh, whole), lambda _: np.zeros((), np.float32))
     program = jax.jit(jax.shard_map(add, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False))
     compiled = program.lower(zero).compile()
-    session().gather("start-up", None, JOIN_SECONDS)
+    current_context().gather("start-up", None, JOIN_SECONDS)
     sys.stdout.flush()
     stdout = os.dup(1)
     try:

@@ -13,10 +13,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from splitstep._cluster import JobError, session
-from splitstep._cluster.errors import late
+from splitstep._cluster.context import ProcessContext, current_context
+from splitstep._cluster.errors import JobError, late
 from splitstep._cluster.monitor import Monitor
 from splitstep._cluster.settings import trainer_name
+from splitstep._cluster.transport import NoAnswerError, Request
 
 T = TypeVar("T")
 _ANSWER_SECONDS = 1.0  # For a live trainer to answer a question, and for RPC to notice a dead one.
@@ -30,11 +31,11 @@ class _Runner:
         self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="splitstep-collectives", daemon=True)
         self._thread.start()
-        session().watch(self._monitor)
+        current_context().watch(self._monitor)
 
     def run(self, work: Callable[[], T], what: str, timeout: float | None) -> T:
-        member = session()
-        member.check()
+        context = current_context()
+        context.check()
         outcome: Future[T] = Future()
         self.entered += 1
         self._tasks.put((work, outcome))
@@ -45,12 +46,12 @@ class _Runner:
                     return outcome.result()
                 if outcome.done():  # Gloo only says that a connection closed. RPC will say whose.
                     self._monitor.wait_for(lambda: self._monitor.failure, _ANSWER_SECONDS)
-            member.check()
+            context.check()
             if not outcome.done():
                 raise self._overdue(what, timeout)
             return outcome.result()
         except BaseException as error:
-            member.fail(error)
+            context.fail(error)
             raise
 
     def stop(self) -> None:
@@ -77,15 +78,15 @@ class _Runner:
 
     def _overdue(self, what: str, timeout: float | None) -> JobError:
         """Names the trainers that do not answer or have not come; failing that, all the others."""
-        member = session()
-        others = [trainer_name(i) for i in range(member.settings.trainers) if i != member.settings.index]
-        answers = [member.agent.rpc_async(name, _entered, timeout=_ANSWER_SECONDS) for name in others]
+        context = current_context()
+        others = [trainer_name(i) for i in range(context.settings.trainers) if i != context.settings.index]
+        answers = [context.transport.send(name, _QUESTION, _ANSWER_SECONDS) for name in others]
         absent = []
         for name, answer in zip(others, answers, strict=True):
             try:
-                if answer.wait() < self.entered:
+                if answer() < self.entered:
                     absent.append(name)
-            except TimeoutError:
+            except NoAnswerError:
                 absent.append(name)
             except RuntimeError:  # It has gone, probably because it reached this deadline first.
                 continue
@@ -119,5 +120,8 @@ def exit_if_stuck() -> None:
             os._exit(1)
 
 
-def _entered() -> int:
+def _entered(_: ProcessContext) -> int:
     return 0 if _runner is None else _runner.entered
+
+
+_QUESTION = Request(ProcessContext, _entered, ())

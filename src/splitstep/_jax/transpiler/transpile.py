@@ -1,20 +1,92 @@
-"""From a loss, an optimizer and a batch to a `Plan`, with no process started and no param made."""
+"""From a loss, an optimizer and a batch to a `Plan`. `transpile` and `Trainer` go through the same steps."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from splitstep._jax.transpiler.calls import FlatCall, flatten_call, flatten_optimizer_args
-from splitstep._jax.transpiler.leaves import PyTree
-from splitstep._jax.transpiler.loss.programs import TrainerProgram, trace_loss
-from splitstep._jax.transpiler.model import Lazy, start_state, trace_model
+from splitstep._jax.transpiler.calls import (
+    CallSignature,
+    FlatCall,
+    OptimizerArgs,
+    flatten_call,
+    flatten_optimizer_args,
+)
+from splitstep._jax.transpiler.leaves import PyTree, TreeSpec
+from splitstep._jax.transpiler.loss.programs import TrainerProgram, trace_apply, trace_loss
+from splitstep._jax.transpiler.model import Lazy, Model, start_state, trace_model
 from splitstep._jax.transpiler.optimizer.programs import with_optimizer_args
 from splitstep._jax.transpiler.plan import Plan
-from splitstep._spec.arrays import Array
-from splitstep._spec.layout import place
+from splitstep._spec.arrays import Array, NDArray
+from splitstep._spec.layout import Layout, place
 from splitstep._spec.strategies import Strategy, check_combine, choose_strategy, require_count
+
+
+class Transpiler:
+    """Traces one job's functions, each when its types are first known.
+
+    1. At construction, init and the optimizer: which of its operations go row by row.
+    2. For each kind of `optimizer_args`, the optimizer again.
+    3. For each shape of batch, the loss: its tables, its id program and its gradient program.
+    """
+
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        optimizer: Any,
+        init: Any,
+        lazy: Lazy,
+        has_aux: bool,
+        trainers: int,
+        strategy: Strategy,
+    ) -> None:
+        self.loss_fn, self.has_aux, self.trainers, self.strategy = loss_fn, has_aux, trainers, strategy
+        self.model = trace_model(loss_fn, optimizer, init, lazy)
+        self._state: TreeSpec | None = None
+        self._models: dict[CallSignature, Model] = {}
+        self._latest: tuple[Model, Sequence[NDArray]] | None = None  # With its arguments, for the plan.
+
+    def start_state(self, state: PyTree, seed: int) -> dict[str, NDArray]:
+        """The first value of the state that the loss carries, by path."""
+        if state is None:
+            return {}
+        arrays, self._state = start_state(state, jax.random.key(seed))
+        return {leaf.path: array for leaf, array in zip(self._state.leaves, arrays, strict=True)}
+
+    def forget_given_params(self) -> None:
+        """Lets go of params that were given as `init`, once the shards have them."""
+        if self.model.given:
+            self.model = dataclasses.replace(self.model, init=None)
+
+    def state_tree(self, arrays: Sequence[Array]) -> TreeSpec | None:
+        """The state's tree with the dtypes of `arrays`, since a step may change them, as in a plain loop."""
+        if self._state is None:
+            return None
+        pairs = zip(self._state.leaves, arrays, strict=True)
+        leaves = tuple(dataclasses.replace(leaf, dtype=array.dtype) for leaf, array in pairs)
+        return dataclasses.replace(self._state, leaves=leaves)
+
+    def trace_optimizer(self, keywords: OptimizerArgs) -> Model:
+        """The model with its optimizer traced for `keywords`. Raises if the optimizer refuses them."""
+        if (model := self._models.get(keywords.signature)) is None:
+            model = self._models[keywords.signature] = with_optimizer_args(self.model, keywords.tree)
+            self._latest = model, keywords.arrays
+        return model
+
+    def trace_loss(self, state: Sequence[Array], signature: CallSignature) -> TrainerProgram:
+        return trace_loss(self.loss_fn, self.has_aux, self.model, self.state_tree(state), signature)
+
+    def trace_apply(
+        self, function: Callable[..., PyTree], state: Sequence[Array], signature: CallSignature
+    ) -> TrainerProgram:
+        return trace_apply(function, self.model, self.state_tree(state), signature)
+
+    def plan(self, layout: Layout, program: TrainerProgram | None, touched: Mapping[int, int]) -> Plan:
+        """The plan under `layout`. `touched` has the distinct rows of each table, where they are known."""
+        model, arguments = self._latest or (self.model, ())
+        return Plan(model, layout, self.strategy, self.trainers, program, touched, arguments)
 
 
 def transpile(
@@ -34,7 +106,7 @@ def transpile(
     state: PyTree = None,
     optimizer_args: Mapping[str, PyTree] | None = None,
 ) -> Plan:
-    """The plan that a `Trainer` with these arguments would follow on such a job.
+    """The plan that a `Trainer` with these arguments would follow on such a job. It starts nothing.
 
     `batch` is one trainer's. It may hold `jax.ShapeDtypeStruct`s; traffic is then an upper bound.
 
@@ -45,23 +117,13 @@ def transpile(
     require_count("servers", servers, 0)
     check_combine(combine, weight)
     strategy = choose_strategy(strategy, trainers, servers)
-
-    # 1. Trace init, and find which of the optimizer's operations go row by row.
-    model = trace_model(loss_fn, optimizer, init, lazy)
-    keywords = flatten_optimizer_args(optimizer_args)
+    transpiler = Transpiler(loss_fn, optimizer, init, lazy, has_aux, trainers, strategy)
     if optimizer_args:
-        model = with_optimizer_args(model, keywords.tree)
-
-    # 2. Trace the loss, find its tables, and split it into an id program and a gradient program.
-    carried, skeleton = ([], None) if state is None else start_state(state, jax.random.key(seed))
-    call = flatten_call(batch, args)
-    program = trace_loss(loss_fn, has_aux, model, skeleton, call.signature)
-
-    # 3. Cut large params into blocks, and balance them over the servers.
-    layout = place(model.spec, strategy, servers, program.lookups.dense)
-
-    # 4. The plan emits each shard's update and start-up programs from that layout.
-    return Plan(model, layout, strategy, trainers, program, _touched(program, carried, call), keywords.arrays)
+        transpiler.trace_optimizer(flatten_optimizer_args(optimizer_args))
+    carried, call = list(transpiler.start_state(state, seed).values()), flatten_call(batch, args)
+    program = transpiler.trace_loss(carried, call.signature)
+    layout = place(transpiler.model.spec, strategy, servers, program.lookups.dense)
+    return transpiler.plan(layout, program, _touched(program, carried, call))
 
 
 def _touched(program: TrainerProgram, carried: list[Array], call: FlatCall) -> dict[int, int]:

@@ -1,0 +1,108 @@
+"""Carries calls between the processes of a job.
+
+A process offers *services*: objects, each under a key. A `Request` names a key and one of that object's
+methods. A method that returns a `concurrent.futures.Future` is answered when the future is done.
+"""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from splitstep._cluster.errors import JobError, lost
+from splitstep._cluster.settings import Settings
+
+if TYPE_CHECKING:  # A job of one process loads no RPC.
+    from splitstep.rpc._agent import Agent
+
+JOIN_SECONDS = 600.0
+
+
+class NoAnswerError(Exception):
+    """A call was not answered by its deadline."""
+
+
+class Request(NamedTuple):
+    """A call of `method` on the service that has this key in the process that is called."""
+
+    key: Hashable
+    method: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+class Endpoint(Protocol):
+    """The process that a transport works for."""
+
+    def serve(self, request: Request) -> Any: ...
+
+    def on_lost(self, error: JobError) -> JobError:
+        """Hears that another process is lost. Returns the error for the calls that needed it."""
+
+
+class Transport(Protocol):
+    """Calls other processes. A lost one is a `JobError` that names it, and a late one a `NoAnswerError`."""
+
+    def call(self, process: str, request: Request, timeout: float | None) -> Any:
+        """Calls and waits."""
+
+    def send(self, process: str, request: Request, timeout: float | None) -> Callable[[], Any]:
+        """Starts a call, and returns what waits for it. The arguments' memory may be reused at once."""
+
+    def close(self, graceful: bool) -> None:
+        """Leaves the job. A graceful leave goes on serving until all the others leave too."""
+
+
+class RpcTransport:
+    """A `Transport` over `splitstep.rpc`. Constructing it joins the job's RPC group."""
+
+    def __init__(self, settings: Settings, endpoint: Endpoint) -> None:
+        from splitstep.rpc._agent import start_agent
+
+        self._endpoint = endpoint
+        self.agent: Agent = start_agent(
+            settings.name,
+            settings.rank,
+            settings.processes,
+            service=endpoint,
+            init_method=f"tcp://{settings.master}",
+            secret=settings.secret,
+            join_timeout=JOIN_SECONDS,
+        )
+        self.agent.on_worker_lost(lambda error: endpoint.on_lost(lost(error.worker)))
+
+    def call(self, process: str, request: Request, timeout: float | None) -> Any:
+        with self._translated(process):
+            return self.agent.rpc_sync(process, _serve, request, timeout=timeout or 0)
+
+    def send(self, process: str, request: Request, timeout: float | None) -> Callable[[], Any]:
+        with self._translated(process):
+            future = self.agent.rpc_async(process, _serve, request, timeout=timeout or 0)
+
+        def wait() -> Any:
+            with self._translated(process):
+                return future.wait()
+
+        return wait
+
+    def close(self, graceful: bool) -> None:
+        self.agent.shutdown(graceful=graceful)
+
+    @contextlib.contextmanager
+    def _translated(self, process: str) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, TimeoutError) as error:
+            from splitstep.rpc import RpcTimeoutError, WorkerLostError
+
+            if isinstance(error, WorkerLostError):
+                raise self._endpoint.on_lost(lost(process)) from error
+            if isinstance(error, RpcTimeoutError):
+                raise NoAnswerError from error
+            raise
+
+
+def _serve(key: Hashable, method: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    from splitstep.rpc._agent import Deferred, current_agent
+
+    result = current_agent().service.serve(Request(key, method, args))
+    return Deferred(result) if isinstance(result, Future) else result

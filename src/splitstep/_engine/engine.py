@@ -1,0 +1,386 @@
+"""The step loop that every strategy and both frameworks share: pull, push, report, follow the commit.
+
+Until its report a step has changed nothing, so an error before that may be caught and training may go on.
+Strategies differ in where the shards are, and in whether the coordinator waits for every trainer's report.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+import threading
+import weakref
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from splitstep._cluster.client import CoordinatorClient, first_given
+from splitstep._cluster.commits import CommitPolicy, StartingPoint
+from splitstep._cluster.context import ProcessContext
+from splitstep._cluster.coordinator import Coordinator
+from splitstep._cluster.tracer import Tracer
+from splitstep._cluster.transport import JOIN_SECONDS
+from splitstep._engine.checkpoints import CheckpointManager
+from splitstep._engine.frontend import Frontend, Options, StepResult
+from splitstep._engine.geo import GeoSGD
+from splitstep._engine.progress import TrainingProgress
+from splitstep._engine.replicas import ReplicaSum
+from splitstep._engine.shards import ShardGroup
+from splitstep._engine.signals import DeferredInterrupt
+from splitstep._engine.starting import agree
+from splitstep._shard.shard import Shard
+from splitstep._spec.arrays import Array, Gradients, NDArray, Rows
+from splitstep._spec.layout import lay_out, place
+from splitstep._spec.messages import (
+    CollectiveOp,
+    CollectiveResult,
+    Commit,
+    Committed,
+    Push,
+    PushId,
+    RuleWanted,
+    StepReport,
+    Update,
+)
+from splitstep._spec.model import ModelSpec
+from splitstep._spec.strategies import Geo, Hybrid, Servers, is_synchronous
+from splitstep._spec.warning import warn
+
+
+class Engine:
+    """Trains one model for one trainer. All trainers construct it together, and hold `lock` to use it.
+
+    Attributes:
+        layout: Where the model's arrays are, as the plan shows it.
+        shards: The shards that this trainer computes from.
+        groups: All the shards that hold the model, `shards` first.
+        step_count: The updates applied, as far as this trainer knows.
+        own_steps: The steps that this trainer has taken part in.
+        state: The arrays that the model carries from step to step but does not train.
+        tables: The params that the job has used as tables so far.
+        pending: An urgent op that another trainer is waiting in.
+    """
+
+    def __init__(
+        self,
+        context: ProcessContext,
+        model: ModelSpec,
+        state: Mapping[str, NDArray],
+        frontend: Frontend,
+        options: Options,
+        facts: Mapping[str, str],
+    ) -> None:
+        """`state` is by path. `facts` are the front end's own settings, on which all trainers must agree."""
+        context.check()
+        self.context, self.model, self.frontend, self.options = context, model, frontend, options
+        self.number = next(context.model_numbers)
+        # Starting is no step: a table takes its time to fill, however short the steps are.
+        self.client = CoordinatorClient(
+            context, self.number, options.timeout and max(options.timeout, JOIN_SECONDS)
+        )
+        self.tracer = Tracer(context.settings.trace)
+        self.progress = TrainingProgress(self.tracer)
+        self.lock = threading.RLock()
+        self.closed = False
+        self.synchronous = is_synchronous(options.strategy)
+        self.step_count = self.own_steps = 0
+        self.tables: frozenset[int] = frozenset()
+        self.pending: CollectiveOp | None = None
+        self._failure: BaseException | None = None
+        self._push_ids = itertools.count()
+        self._first_batch: int | None = None
+        self._has_reported = False
+        self._placed = not isinstance(options.strategy, Hybrid)
+        self._local_rules: set[str] = set()
+        self._replicas = ReplicaSum()
+        weakref.finalize(self, context.dropped.append, self.number)
+
+        self.state_paths = tuple(state)
+        self.state = agree(self.client, model, state, options, facts)
+        self.layout = place(model, options.strategy, context.settings.servers)
+        self.geo: GeoSGD | None = None
+        if isinstance(options.strategy, Geo):
+            self.shards = ShardGroup(
+                self.client, self.tracer, lay_out(model, 0), options.timeout, len(model.arrays)
+            )
+            self.geo = GeoSGD(weakref.proxy(self), options.strategy.every)
+        else:
+            self.shards = ShardGroup(
+                self.client, self.tracer, self.layout, options.timeout, len(model.arrays)
+            )
+        self.groups = (self.shards, self.geo.servers) if self.geo else (self.shards,)
+        self.checkpoints = CheckpointManager(weakref.proxy(self))
+        self.checkpoints.open()
+        self.client.timeout = options.timeout
+        context.participants[self.number] = self
+        if self.client.trainers > 1:
+            context.pinned.add(self)
+
+    def step(self, result: StepResult | None, extra: dict[str, Any]) -> NDArray | None:
+        """Commits this trainer's step. `result` is `None` if its batch had no weight.
+
+        `extra` is the user's as it was for this batch, from `checkpoints.copy_extra`.
+
+        Returns:
+            The loss of the commit, or `None` if no batch in it had any weight.
+        """
+        gradients = (
+            self.shards.split(result.gradients, result.ids)
+            if result and result.gradients is not None
+            else None
+        )
+        # Among several trainers the wait for the others must stay interruptible, and that fails the job.
+        with self.changing(defer_interrupt=self.client.trainers == 1):
+            if self.geo is not None:
+                loss = self.geo.step(result, gradients[0] if gradients else {})
+            else:
+                committed = self.report(self._push(result, gradients) if result else None)
+                self._follow(committed, result, gradients.get(self.layout.local, {}) if gradients else {})
+                loss = None if committed.summary is None else committed.summary.loss
+            self.checkpoints.committed_extra = extra
+        return loss
+
+    def _push(self, result: StepResult, gradients: Mapping[int, Gradients] | None) -> StepReport:
+        """Sends the servers their gradients, and returns the report that asks for them to be committed."""
+        push_id, strategy = None, self.options.strategy
+        if gradients is not None and self.layout.servers:
+            strength = (isinstance(strategy, Servers) and strategy.delay_compensation) or 0.0
+            taken_at = self.shards.split(result.params, result.ids) if strength else {}
+            push_id = self.new_push_id()
+            self.shards.push(
+                [
+                    Push(push_id, gradients[s], strength, taken_at.get(s, {}))
+                    for s in range(self.layout.servers)
+                ]
+            )
+            # Asynchronous trainers must not wait for a push that is stuck on its way. Others would anyway.
+            if not self.synchronous:
+                self.shards.await_pushes()
+        own = gradients.get(self.layout.local, {}) if gradients and self.client.trainers > 1 else {}
+        replicated = {param: not isinstance(gradient, Rows) for param, gradient in own.items()}
+        return StepReport(
+            push_id, result.weight, result.loss, result.update, result.state, {}, result.tables, replicated
+        )
+
+    def report(self, report: StepReport | None) -> Committed:
+        """Reports to the coordinator, first giving the servers the update's rule if they lack it."""
+        if report is not None and not self._has_reported:
+            report, self._has_reported = dataclasses.replace(report, first_batch=self._first_batch), True
+        while True:
+            with self.tracer.span("waiting", "step"):
+                answer = self.client.report(report)
+            if not isinstance(answer, RuleWanted):
+                break
+            assert report is not None
+            servers, update = self.groups[-1], report.update
+            with self.tracer.span("compiling", "make the servers' rules"):
+                make = self.geo.make_rule if self.geo else self.frontend.make_rule
+                servers.install(
+                    update.key, [make(update, servers.layout, s) for s in range(servers.layout.servers)]
+                )
+            report = dataclasses.replace(report, rule_installed=True)
+        if answer.summary and answer.summary.same_batches and not (self.synchronous and self.client.rank):
+            warn(
+                "Every trainer began with the same batch, so they may all be training on the same examples. "
+                "Give each its own part, as with splitstep.job().shard(batch)."
+            )
+        self.pending = answer.pending
+        return answer
+
+    def _follow(self, committed: Committed, result: StepResult | None, own: Gradients) -> None:
+        """Brings this trainer up to a commit, while the servers apply it."""
+        summary = committed.summary
+        if summary is not None and self.shards.local is not None:
+            if self.client.trainers > 1:
+                scale = (
+                    0.0
+                    if result is None
+                    else 1.0
+                    if self.options.sums
+                    else result.weight / summary.total_weight
+                )
+                own = self._replicas.sum(self, own, summary.replicated, scale)
+            self.update_local(self.shards.local, own, summary.update, committed.tables)
+        self._adopt(committed)
+        self.own_steps = self.step_count if self.synchronous else self.own_steps + 1
+        if summary is not None:
+            self.frontend.follow(self, committed)
+
+    def update_local(
+        self, shard: Shard, gradients: Gradients, update: Update, tables: frozenset[int]
+    ) -> None:
+        """Applies the job's gradient to the shard inside this trainer."""
+        layout = self.shards.layout
+        if update.key not in self._local_rules:
+            with self.tracer.span("compiling", "make the rule"):
+                shard.install(
+                    update.key, self.frontend.make_rule(update, layout, layout.local), len(layout.shards)
+                )
+            self._local_rules.add(update.key)
+        push = Push(self.new_push_id(), gradients)
+        shard.push(push)
+        shard.commit(Commit(shard.version + 1, [(push.id, 1.0)], update, tables))
+
+    def _adopt(self, committed: Committed) -> None:
+        self.shards.version, self.step_count, self.tables = (
+            committed.version,
+            committed.step_count,
+            committed.tables,
+        )
+        if committed.state:
+            self.state = [committed.state.get(number, array) for number, array in enumerate(self.state)]
+
+    def new_push_id(self) -> PushId:
+        return PushId(self.client.rank, next(self._push_ids))
+
+    def note_batch(self, arrays: Iterable[Array]) -> None:
+        """Takes a checksum of the first batch, by which the coordinator notices a forgotten `shard`."""
+        if self._first_batch is None and self.client.trainers > 1:
+            self._first_batch = hash(tuple(zlib.crc32(np.asarray(array).tobytes()) for array in arrays))
+
+    def place(self, dense: Collection[int]) -> None:
+        """Under `Hybrid`, moves into the trainers the params that the loss turns out to use whole."""
+        if not self._placed:
+            op = CollectiveOp("placement", self.number, urgent=True, reduce=first_given)
+            self._move(self.client.meet(op, list(dense), self.client.timeout))
+
+    def _move(self, dense: Collection[int]) -> None:
+        with self.changing():
+            self.layout = place(self.model, Hybrid(), self.context.settings.servers, dense)
+            self.shards.move(self.layout)
+            self._placed = True
+
+    def refresh(self) -> None:
+        """Under staleness, learns of the other trainers' commits since this one's last step."""
+        if not self.synchronous and self.geo is None:
+            self._adopt(self.context.coordinator.call(self.client.timeout, Coordinator.status, self.number))
+
+    def begin(self, step_count: int, own_steps: int, state: list[NDArray], tables: frozenset[int]) -> None:
+        """Goes on from values that the shards have just been given. All trainers call it together."""
+        self.step_count, self.own_steps = step_count, step_count if self.synchronous else own_steps
+        self.state, self.tables = state, tables
+        strategy = self.options.strategy
+        staleness = strategy.staleness if isinstance(strategy, Servers) else 0 if self.synchronous else None
+        policy = CommitPolicy(self.layout.servers, staleness, self.options.sums)
+        start = StartingPoint(step_count, state, tables)
+        begin = self.context.coordinator.call
+        self.client.one(
+            "start-up", lambda: begin(self.client.timeout, Coordinator.begin, self.number, policy, start)
+        )
+        if self.geo is not None:
+            self.geo.begin()
+        self.frontend.follow(self, None)
+
+    def join(self) -> None:
+        """Waits until every trainer has no more batches, and takes part in their steps meanwhile."""
+        self._idle(CollectiveOp("join", reduce=any))
+
+    def close(self) -> None:
+        """Joins for good, and saves the series if steps have followed its last save."""
+        if self.closed:
+            return
+        try:
+            if self.usable:
+                self._idle(CollectiveOp("close", self.number, reduce=any))
+                self.checkpoints.save_last_steps()
+            elif self.client.trainers > 1:
+                self.context.check()
+        finally:
+            self._retire()
+
+    def abandon(self, error: BaseException) -> None:
+        """Closes after an exception in the user's code, which the other trainers cannot go on without."""
+        if self.client.trainers > 1:
+            self.client.give_up(error)
+        self._retire()
+
+    def attend(self, result: CollectiveResult) -> None:
+        with self.lock:
+            self.check()
+            self.pending = None
+            if result.op.kind == "step":
+                with self.changing():
+                    self._follow(result.value, None, {})
+            elif result.op.kind == "placement":
+                self._move(result.value)
+            else:
+                self.checkpoints.attend(result)
+                return
+            self.checkpoints.obey_signal()
+
+    def flush(self) -> None:
+        with self.lock:
+            if self.usable:
+                self.checkpoints.committed_extra = self.checkpoints.copy_extra()
+                self.hand_over()
+                self.frontend.flush(self)
+                self.progress.report()
+                self.checkpoints.obey_signal()
+
+    def finish(self) -> None:
+        with self.lock:
+            try:
+                if self.usable and self.options.checkpoint is not None:
+                    self.catch_up()
+                    self.checkpoints.save_last_steps()
+            finally:
+                self._retire()
+
+    def hand_over(self) -> None:
+        """Waits until the servers have all of this trainer's work."""
+        with self.changing():
+            if self.geo is not None:
+                self.geo.hand_over()
+            self.groups[-1].flush()
+
+    def catch_up(self) -> None:
+        """After a barrier, learns what the other trainers have done, where no commit has said so."""
+        if self.geo is None:
+            self.refresh()
+        else:
+            with self.changing():
+                self.geo.synchronize()
+
+    def stats(self) -> dict[str, Any]:
+        return self.progress.figures() | {"step": self.step_count, "servers": self.groups[-1].server_stats()}
+
+    @property
+    def usable(self) -> bool:
+        context = self.context
+        return not (self._failure or context.failure or context.stopped or context.ended)
+
+    def check(self, change: str | None = None) -> None:
+        """Raises unless the model can be read or, with the name of a method, changed."""
+        if not self.usable:
+            self.context.check()
+            raise RuntimeError(
+                f"This Trainer failed in the middle of an update, with {self._failure!r}. "
+                "Make a new one, and restore a checkpoint."
+            ) from self._failure
+        if change and self.closed:
+            raise RuntimeError(f"This Trainer is closed: call {change}() before close(), or inside `with`.")
+
+    @contextlib.contextmanager
+    def changing(self, defer_interrupt: bool = True) -> Iterator[None]:
+        """Guards work that leaves the model torn if it breaks off."""
+        with DeferredInterrupt(defer_interrupt):
+            try:
+                yield
+            except BaseException as error:
+                self._failure = self._failure or error
+                self.client.give_up(error)
+                raise
+
+    def _idle(self, op: CollectiveOp) -> None:
+        self.flush()
+        with self.tracer.span("waiting", op.kind):
+            self.client.meet(op, None, None)  # The others may still be at work, so there is no limit.
+        self.catch_up()
+        self.checkpoints.obey_signal()
+
+    def _retire(self) -> None:
+        self.closed = True
+        self.checkpoints.close()
+        self.context.participants.pop(self.number, None)
+        self.context.pinned.discard(self)

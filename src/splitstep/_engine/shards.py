@@ -1,0 +1,272 @@
+"""Sends a trainer's pulls and pushes to the shards, local or remote."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from splitstep._cluster.client import CoordinatorClient
+from splitstep._cluster.errors import JobError
+from splitstep._cluster.settings import server_name
+from splitstep._cluster.stubs import Stub
+from splitstep._cluster.tracer import Tracer
+from splitstep._shard.server import Server
+from splitstep._shard.shard import Shard, ShardSpec
+from splitstep._spec.arrays import Array, Gradient, NDArray, Rows, Scratch, aligned_zeros
+from splitstep._spec.layout import Layout, Partition
+from splitstep._spec.messages import Pull, Push
+from splitstep._tables.ids import UniqueIds
+from splitstep._tables.rule import UpdateRule
+from splitstep._tables.store import Store
+
+T = TypeVar("T")
+PIECE_BYTES = 1 << 26
+
+
+class ShardGroup:
+    """The shards of one layout, as one trainer sees them. All trainers must construct it together.
+
+    Attributes:
+        version: The commits that a read must see.
+        local: The shard inside this trainer, if the layout has one.
+    """
+
+    def __init__(
+        self, client: CoordinatorClient, tracer: Tracer, layout: Layout, timeout: float | None, arrays: int
+    ) -> None:
+        """The model's first `arrays` are the user's: they are started, saved and restored."""
+        assert client.model is not None
+        self.layout = layout
+        self.version = 0
+        self._client = client
+        self._number = client.model
+        self._tracer = tracer
+        self._timeout = timeout
+        self._arrays = arrays
+        self._receipts: list[Callable[[], None]] = []
+        names = list(map(server_name, range(layout.servers)))
+        self._servers = [Stub[Server](client.context, name, Server) for name in names]
+        self._stubs = [Stub[Shard](client.context, name, client.model) for name in names]
+        if names:
+            client.one("start-up", self._open)
+        self.local = self._make_local()
+
+    @property
+    def mine(self) -> range:
+        """The shards that this trainer fills. Trainer 0 sees to the servers."""
+        return self.layout.shards[self.layout.servers if self._client.rank else 0 :]
+
+    def partitions(self, shard: int) -> dict[int, Partition]:
+        """A shard's partitions of the user's arrays."""
+        return {n: partition for n, partition in self.layout.partitions[shard].items() if n < self._arrays}
+
+    def pull(self, ids: UniqueIds, whole: Collection[int], scratch: Scratch) -> dict[int, Array]:
+        """By param: a buffer that begins with a table's rows in `ids`, or the whole of one in `whole`.
+
+        The values may lie in `scratch` or in the local shard, so they last only until either is next used.
+        """
+        layout, store = self.layout, self.local and self.local.store
+        params = {p: scratch.rows(p, layout.model.params[p], rows) for p, rows in ids.capacities.items()}
+        wanted: dict[int, dict[int, NDArray | None]] = defaultdict(dict)
+        targets: dict[tuple[int, int], NDArray] = {}
+        own = {}
+        for param, shard, rows, span, _ in ids.parts:
+            if shard == layout.local:
+                own[param] = rows, params[param][span]
+            elif len(rows):
+                wanted[shard][param], targets[shard, param] = rows, params[param][span]
+        for param in whole:
+            holders = layout.places[param]
+            if store and holders[0] == layout.local:
+                params[param] = store.array(param)
+                continue
+            if len(holders) > 1:
+                spec = layout.model.params[param]
+                params[param] = scratch.rows(param, spec, spec.rows)
+                targets |= {(s, param): params[param][i :: len(holders)] for i, s in enumerate(holders)}
+            for shard in holders:
+                wanted[shard][param] = None
+        if store and own:
+            store.gather(own)
+        for shard, values in self._pull(wanted).items() if wanted else ():
+            for param, array in values.items():
+                if (shard, param) in targets:
+                    targets[shard, param][...] = array
+                else:
+                    params[param] = array
+        return params
+
+    def split(self, arrays: Mapping[int, Array], ids: UniqueIds) -> dict[int, dict[int, Gradient]]:
+        """Cuts arrays that are shaped as `pull` returns them into each shard's part."""
+        layout = self.layout
+        parts: dict[int, dict[int, Gradient]] = {shard: {} for shard in layout.shards}
+        buffers = {param: np.asarray(arrays[param]) for param in ids.capacities if param in arrays}
+        for param, shard, rows, span, bound in ids.parts:
+            if param in buffers:
+                parts[shard][param] = Rows(rows, buffers[param][span], bound)
+        for param in arrays.keys() - buffers.keys():
+            if param in layout.local_params:
+                parts[layout.local][param] = arrays[param]  # It may stay on its device.
+                continue
+            for shard in layout.places[param]:
+                parts[shard][param] = np.asarray(arrays[param])[layout.partitions[shard][param].selector]
+        return parts
+
+    def push(self, pushes: Sequence[Push]) -> None:
+        """Sends each server its push. `await_pushes` waits until they are staged."""
+        with self._tracer.span("transfer", "push"):
+            pairs = zip(self._stubs, pushes, strict=True)
+            self._receipts += [stub.send(self._client.timeout, Shard.push, push) for stub, push in pairs]
+
+    def await_pushes(self) -> None:
+        if self._receipts:
+            receipts, self._receipts = self._receipts, []
+            with self._client.fatal():
+                _wait_for_all(dict(enumerate(receipts)))
+
+    def install(self, key: str, rules: Sequence[UpdateRule]) -> None:
+        """Gives each server its rule."""
+        timeout, shards, pairs = (
+            self._client.timeout,
+            len(self.layout.shards),
+            zip(self._stubs, rules, strict=True),
+        )
+        _wait_for_all(
+            dict(enumerate(stub.send(timeout, Shard.install, key, rule, shards) for stub, rule in pairs))
+        )
+
+    def run(self, tasks: Mapping[int, Callable[[Store], T]]) -> dict[int, T]:
+        """Runs a task on the store of each of these shards, at the same time."""
+        local, timeout = self.layout.local, self._client.timeout
+        waits = {
+            s: self._stubs[s].send(timeout, Shard.run, self.version, t)
+            for s, t in tasks.items()
+            if s != local
+        }
+        if self.local is not None and local in tasks:
+            waits = {local: partial(self.local.run, self.version, tasks[local])} | waits
+        return _wait_for_all(waits)
+
+    def flush(self) -> None:
+        """Waits until the servers have applied every commit so far. Raises the error of one that failed."""
+        self._pull({server: {} for server in range(self.layout.servers)})
+
+    def read(self, numbers: Collection[int]) -> list[NDArray]:
+        """Whole copies of these arrays."""
+        specs = self.layout.model.arrays
+        arrays = {number: aligned_zeros(specs[number].shape, specs[number].dtype) for number in numbers}
+        for pieces in self._pieces({number: self.layout.sources(number) for number in numbers}):
+            for shard, values in self._pull(pieces).items():
+                for number, piece in values.items():
+                    self._piece(arrays[number], shard, number, pieces[shard][number])[...] = piece
+        return list(arrays.values())
+
+    def write(self, arrays: Mapping[int, NDArray], shards: Collection[int]) -> None:
+        """Sets the partitions on `shards` from whole arrays."""
+        held = self.layout.partitions
+        holders = {n: [s for s in shards if n in held[s]] for n in arrays if n < self._arrays}
+        for pieces in self._pieces(holders):
+            self.run(
+                {
+                    shard: partial(
+                        _write, pieces={n: (r, self._piece(arrays[n], shard, n, r)) for n, r in rows.items()}
+                    )
+                    for shard, rows in pieces.items()
+                }
+            )
+
+    def move(self, layout: Layout) -> None:
+        """Brings into every trainer the params that `layout` puts there. All trainers call it together."""
+        numbers = list(layout.partitions[layout.local]) if layout.local_params else []
+        arrays = dict(zip(numbers, self.read(numbers), strict=True))
+        self._client.stage("placement")
+        self.layout = layout
+        self.local = self._make_local()
+        self.write(arrays, layout.shards[layout.servers :])
+        self.run({shard: partial(Store.keep, numbers=list(layout.partitions[shard])) for shard in self.mine})
+
+    def server_stats(self) -> list[dict[str, object]]:
+        waits = {i: server.send(self._client.timeout, Server.stats) for i, server in enumerate(self._servers)}
+        return list(_wait_for_all(waits).values())
+
+    def _pull(
+        self, wanted: Mapping[int, Mapping[int, NDArray | slice | None]]
+    ) -> dict[int, dict[int, NDArray]]:
+        local, timeout = self.layout.local, self._client.timeout
+        with self._tracer.span("transfer", "pull") as span:
+            pulls = {shard: Pull(self.version, rows) for shard, rows in wanted.items()}
+            waits = {
+                s: self._stubs[s].send(timeout, Shard.pull, pull) for s, pull in pulls.items() if s != local
+            }
+            values = {local: self.local.pull(pulls[local]).values} if self.local and local in pulls else {}
+            started_at = time.perf_counter()
+            # Only now, so that a pull is at the server when the commit that it needs ends.
+            self.await_pushes()
+            if answers := _wait_for_all(waits):
+                served = max([answer.seconds for answer in answers.values()])
+                span.attribute("waiting", "servers", min(served, time.perf_counter() - started_at))
+        return values | {shard: answer.values for shard, answer in answers.items()}
+
+    def _spec(self, shard: int) -> ShardSpec:
+        layout = self.layout
+        return ShardSpec(
+            self._number, shard, layout.model, layout.partitions[shard], self._timeout, self.version
+        )
+
+    def _open(self) -> None:
+        timeout = self._client.timeout
+        _wait_for_all(
+            {i: server.send(timeout, Server.open, self._spec(i)) for i, server in enumerate(self._servers)}
+        )
+
+    def _make_local(self) -> Shard | None:
+        if not self.layout.local_params:
+            return None
+        return Shard(self._client.context, self._spec(self.layout.local), self._tracer)
+
+    def _piece(self, array: NDArray, shard: int, number: int, rows: slice | None) -> NDArray:
+        partition: NDArray = array[self.layout.partitions[shard][number].selector]
+        return partition if rows is None else partition[rows]
+
+    def _pieces(self, holders: Mapping[int, Sequence[int]]) -> Iterator[dict[int, dict[int, slice | None]]]:
+        """Groups of row ranges, by shard and array, of about `PIECE_BYTES` in all."""
+        group: dict[int, dict[int, slice | None]] = defaultdict(dict)
+        nbytes = 0
+        for number, shards in holders.items():
+            for shard in shards:
+                partition = self.layout.partitions[shard][number]
+                step = max(1, partition.rows * PIECE_BYTES // max(partition.nbytes, 1))
+                for start in range(0, partition.rows, step):
+                    if nbytes >= PIECE_BYTES or number in group.get(shard, ()):
+                        yield group
+                        group, nbytes = defaultdict(dict), 0
+                    group[shard][number] = slice(start, start + step) if partition.shape else None
+                    nbytes += min(partition.nbytes, PIECE_BYTES)
+        if group:
+            yield group
+
+
+def _write(store: Store, pieces: Mapping[int, tuple[slice | None, NDArray]]) -> None:
+    for number, (rows, values) in pieces.items():
+        store.writable(number)[... if rows is None else rows] = values
+
+
+def _wait_for_all(waits: Mapping[int, Callable[[], T]]) -> dict[int, T]:
+    """The results of some calls. Unless the job has failed, none still runs when an error is raised."""
+    results: dict[int, T] = {}
+    errors: list[BaseException] = []
+    for key, wait in waits.items():
+        try:
+            results[key] = wait()
+        except JobError:
+            raise
+        except BaseException as error:
+            if errors and not isinstance(error, Exception):  # A second Ctrl-C does not wait.
+                raise
+            errors.append(error)
+    if errors:
+        raise errors[0]
+    return results

@@ -1,0 +1,74 @@
+"""Checks that all trainers make the same model, and gives them the same start values: trainer 0's."""
+
+import zlib
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from splitstep._cluster.agreement import differing, first_difference
+from splitstep._cluster.client import CoordinatorClient, first_given
+from splitstep._engine.shards import PIECE_BYTES
+from splitstep._spec.arrays import ArraySpec, NDArray
+from splitstep._spec.messages import CollectiveOp
+from splitstep._spec.model import ModelSpec
+
+if TYPE_CHECKING:
+    from splitstep._engine.engine import Engine
+    from splitstep._engine.frontend import Options
+
+
+def agree(
+    client: CoordinatorClient,
+    model: ModelSpec,
+    state: Mapping[str, NDArray],
+    options: "Options",
+    own_facts: Mapping[str, str],
+) -> list[NDArray]:
+    """Raises on all trainers if their models or settings differ. Returns trainer 0's state."""
+    if client.trainers == 1:
+        return list(state.values())
+    facts = {f"{model.part(number)}{array.path}": str(array) for number, array in enumerate(model.arrays)}
+    facts |= {f"state{path}": str(ArraySpec(path, array.shape, array.dtype)) for path, array in state.items()}
+    facts |= {
+        "strategy": str(options.strategy),
+        "seed": str(options.seed),
+        "combine": "sum" if options.sums else "mean",
+        "checkpoint": options.checkpoint._describe() if options.checkpoint else "None",
+        **own_facts,
+    }
+    with client.fatal():
+        op = CollectiveOp("Trainer()", client.model, reduce=first_difference)
+        if difference := client.meet(op, facts, client.timeout):
+            raise ValueError(difference)
+        arrays = [np.array(array, order="C") for array in state.values()]
+        _take_first_trainers(client, dict(enumerate(arrays)))
+    return arrays
+
+
+def start(engine: "Engine") -> None:
+    """Gives the shards their start values. All trainers call it together."""
+
+    def fill() -> None:
+        for shards in engine.groups:
+            if shards.mine:
+                engine.frontend.start(shards)
+
+    with engine.tracer.span("compute", "start-up"):
+        engine.client.each("start-up", fill)
+        if engine.client.trainers > 1 and engine.shards.local is not None:
+            store = engine.shards.local.store
+            _take_first_trainers(
+                engine.client, {number: store.writable(number) for number in store.partitions}
+            )
+        engine.begin(0, 0, engine.state, frozenset())
+
+
+def _take_first_trainers(client: CoordinatorClient, arrays: Mapping[int, NDArray]) -> None:
+    """Overwrites contiguous arrays with trainer 0's. Only those whose checksums differ travel."""
+    bytes_of = {number: array.reshape(-1).view(np.uint8) for number, array in arrays.items()}
+    checksums = {number: zlib.crc32(data.data) for number, data in bytes_of.items()}
+    for number in client.stage("start-up", checksums, differing):
+        for start in range(0, len(bytes_of[number]), PIECE_BYTES):
+            piece = bytes_of[number][start : start + PIECE_BYTES]
+            piece[...] = client.stage("start-up", None if client.rank else piece, first_given)

@@ -1,0 +1,148 @@
+"""One trace of a user's function, compiled for this trainer's devices."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from splitstep._jax.spmd.devices import along, divide, local_mesh
+from splitstep._jax.spmd.ordering import ordered
+from splitstep._jax.spmd.partitioning import partitionable
+from splitstep._jax.transpiler.calls import FlatCall
+from splitstep._jax.transpiler.loss.programs import TrainerProgram
+from splitstep._jax.transpiler.naming import named
+from splitstep._spec.arrays import Array, NDArray
+from splitstep._spec.layout import Layout
+from splitstep._spec.model import ModelSpec
+from splitstep._tables.ids import NO_IDS, IdPartitioner, UniqueIds
+
+# From the params, the ids' positions and the inputs, to the outputs and the gradients.
+Run = Callable[[list[Array], Array, list[Array]], tuple[list[Array], list[Array]]]
+
+
+class Compiled:
+    """The id program and the value program of one trace.
+
+    Attributes:
+        dense: The params that the function uses whole.
+        integers: Those of them that are not trained.
+        trained_tables: The tables whose gradients it returns.
+    """
+
+    def __init__(self, program: TrainerProgram, suffix: str, call: FlatCall, model: ModelSpec) -> None:
+        tables = program.lookups.tables
+        self.program = program
+        self.name = f"{program.name}{suffix}"
+        self.dense = frozenset(program.lookups.dense)
+        self.integers = frozenset(param for param in self.dense if not model.params[param].inexact)
+        self.trained_tables = frozenset(table.leaf for table in tables).intersection(program.differentiated)
+        self._model = model
+        self._first_input = len(program.inputs) - len(call.arrays)  # Before it lies the model's state.
+        self._batch = range(self._first_input, self._first_input + call.batch_arrays)
+        self._sources = sorted({source for table in tables for source in table.sources})
+        self._partitioner: IdPartitioner | None = None
+        self._ids = jax.jit(named(_id_program(program, self._sources), f"{program.name}_ids"))
+        self._run: Run | None = None
+
+    def unique_ids(
+        self, layout: Layout, call: FlatCall, state: Sequence[NDArray], fixed: Mapping[int, NDArray]
+    ) -> UniqueIds:
+        """The rows that a call looks up. `fixed` has the integer params."""
+        lookups = self.program.lookups
+        if not lookups.tables:
+            return NO_IDS
+        if self._partitioner is None or self._partitioner.layout is not layout:
+            self._partitioner = IdPartitioner(layout, [(table.leaf, table.count) for table in lookups.tables])
+        self._require_whole_ids(call)
+        inputs = [*state, *call.arrays]
+        given = [inputs[source] for source in self._sources]
+        ids = np.asarray(self._ids(given, {param: fixed[param] for param in lookups.id_leaves}))
+        try:
+            return self._partitioner.partition(ids)
+        except IndexError:
+            if ids.min() >= -1:
+                raise
+        # The id program marks so an id that lost its top bits within the function.
+        ends = np.cumsum([table.count for table in lookups.tables])
+        table = self._model.params[lookups.tables[ends.searchsorted(ids.argmin(), "right")].leaf]
+        raise IndexError(
+            f"An id of about {ids.min():.3g} for params{table.path} does not fit in 32 bits, "
+            "and JAX would truncate it."
+        )
+
+    def run(
+        self, params: Mapping[int, Array], positions: NDArray, inputs: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        """The outputs and the gradients, on the first device. They may still be on their way."""
+        arrays = list(map(params.get, range(len(self._model.params))))
+        if self._run is None:
+            self._run = self._compile(arrays, positions, inputs)
+        return self._run(arrays, positions, inputs)
+
+    def _require_whole_ids(self, call: FlatCall) -> None:
+        """JAX drops the top bits of a 64-bit id in silence, and would read another row."""
+        for position, original in call.narrowed.items():
+            source = self._first_input + position
+            if source in self._sources and (lost := original[original != call.arrays[position]]).size:
+                table = next(table for table in self.program.lookups.tables if source in table.sources)
+                path = self._model.params[table.leaf].path
+                raise IndexError(
+                    f"The id {lost[0]} for params{path} does not fit in 32 bits, and JAX would truncate it. "
+                    "Reduce ids modulo the table's rows first, or set jax_enable_x64."
+                )
+
+    def _compile(self, *arguments: Any) -> Run:
+        mesh = local_mesh(jax.local_devices()[:1])
+        alone = named(_value_program(self.program, self._batch, mesh), self.name)
+        # Elsewhere jit would run where its arguments lie: on the CPU, after an update that swept a table.
+        if jax.local_device_count() == 1 and jax.default_backend() == "cpu":
+            return jax.jit(alone)
+        if jax.local_device_count() == 1 or (
+            self.program.lookups.has_effects and ordered(jax.make_jaxpr(alone)(*arguments).effects)
+        ):
+            return _placed(alone, self._batch, mesh)
+        mesh = local_mesh()
+        divided = partitionable(_value_program(self.program, self._batch, mesh))
+        return _placed(named(divided, self.name), self._batch, mesh)
+
+
+def _placed(program: Run, batch: range, mesh: Mesh) -> Run:
+    """Takes its arguments from wherever they lie, and leaves its results on the mesh's first device."""
+    whole, divided = (NamedSharding(mesh, along(axis, mesh)) for axis in (None, 0))
+    jitted = jax.jit(program, out_shardings=whole)
+
+    def run(params: list[Array], positions: Array, inputs: list[Array]) -> tuple[list[Array], list[Array]]:
+        # Outside a program, JAX spreads only an axis that divides evenly.
+        places = [
+            divided if number in batch and len(array) % mesh.size == 0 else whole
+            for number, array in enumerate(inputs)
+        ]
+        results = jitted(*jax.device_put((params, positions), whole), jax.device_put(inputs, places))
+        outputs, gradients = ([array.addressable_data(0) for array in arrays] for arrays in results)
+        return outputs, gradients
+
+    return run
+
+
+def _id_program(program: TrainerProgram, sources: Sequence[int]) -> Callable[..., Array]:
+    def ids(given: list[Array], fixed: Mapping[int, Array]) -> Array:
+        inputs = dict(zip(sources, given, strict=True))
+        return jnp.concatenate(
+            program.lookups.ids([inputs.get(i) for i in range(len(program.inputs))], fixed)
+        )
+
+    return ids
+
+
+def _value_program(program: TrainerProgram, batch: range, mesh: Mesh) -> Run:
+    counts = [table.count for table in program.lookups.tables]
+
+    def run(params: list[Array], positions: Array, inputs: list[Array]) -> tuple[list[Array], list[Array]]:
+        inputs = [divide(array, mesh) if number in batch else array for number, array in enumerate(inputs)]
+        with jax.named_scope(program.name):
+            return program.run(params, list(jax.lax.split(positions, counts)) if counts else [], inputs)
+
+    return run

@@ -1,0 +1,153 @@
+"""Runs a user's function on the shards' params: find the ids, pull their rows, compute."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from splitstep._engine.engine import Engine
+from splitstep._engine.frontend import StepResult
+from splitstep._jax.compiled import Compiled
+from splitstep._jax.frontend import JaxFrontend
+from splitstep._jax.inputs import StepInput
+from splitstep._jax.transpiler.calls import FlatCall
+from splitstep._jax.transpiler.leaves import PyTree
+from splitstep._jax.transpiler.plan import Plan
+from splitstep._jax.transpiler.transpile import Transpiler
+from splitstep._spec.arrays import Array, NDArray, Scratch
+from splitstep._spec.messages import Update
+from splitstep._spec.strategies import Geo
+from splitstep._spec.warning import warn
+from splitstep._tables.ids import UniqueIds
+
+_MOST_TRACES = 256
+
+
+@dataclass(frozen=True, slots=True)
+class RunningStep:
+    """A loss and its gradient, which JAX may still be computing."""
+
+    compiled: Compiled
+    update: Update | None  # `None` for a batch of no weight, which is run only for its aux.
+    ids: UniqueIds
+    params: dict[int, Array]
+    outputs: list[Array]
+    gradients: list[Array]
+
+
+class ForwardBackward:
+    """Computes one Trainer's losses and gradients, and the results of `apply`."""
+
+    def __init__(self, transpiler: Transpiler, frontend: JaxFrontend, engine: Engine) -> None:
+        self._transpiler = transpiler
+        self._frontend = frontend
+        self._engine = engine
+        self._scratch = Scratch()
+        self._traces: OrderedDict[Hashable, Compiled] = OrderedDict()
+        self._latest: tuple[Compiled, UniqueIds] | None = None  # Of the loss, for the plan.
+        model, geo = transpiler.model, isinstance(transpiler.strategy, Geo)
+        self._update_by_rows = frozenset(filter(model.updated_by_rows, model.trained) if geo else ())
+
+    def start(self, step: StepInput) -> RunningStep | None:
+        """Pulls what a step needs, and sets JAX to work on it. Raises what is wrong with its input."""
+        engine = self._engine
+        if not (step.weight or self._transpiler.has_aux):
+            return None
+        if engine.state:
+            engine.refresh()  # Before the trace, since another trainer's step may have changed its dtypes.
+        compiled = self._trace(step.call, None)
+        update = self._frontend.update(step.keywords, compiled.dense) if step.weight else None
+        if self._latest is None:
+            engine.note_batch(step.call.arrays[: step.call.batch_arrays])
+            engine.place(compiled.dense)
+        with engine.tracer.span("compute", compiled.name):
+            ids, params = self._pull(compiled, step.call, self._scratch)
+            outputs, gradients = compiled.run(params, ids.positions, engine.state + step.call.arrays)
+        if self._latest is None and engine.client.rank == 0:
+            self._advise(compiled)
+        self._latest = compiled, ids
+        return RunningStep(compiled, update, ids, params, outputs, gradients)
+
+    def finish(self, step: StepInput, running: RunningStep) -> tuple[StepResult | None, NDArray, PyTree]:
+        """Waits for JAX. Returns what the engine is to commit, this trainer's own loss, and the aux."""
+        compiled, outputs = running.compiled, running.outputs
+        with self._engine.tracer.span("compute", compiled.name):
+            loss = np.array(outputs[0])
+            state = {number: np.asarray(outputs[1 + number]) for number in range(len(self._engine.state))}
+        aux = compiled.program.outputs.fill(outputs)[2] if self._transpiler.has_aux else None
+        if running.update is None:
+            return None, loss, aux
+        gradients = dict(zip(compiled.program.differentiated, running.gradients, strict=True))
+        result = StepResult(
+            step.weight,
+            loss,
+            running.update,
+            running.ids,
+            gradients,
+            running.params,
+            state,
+            compiled.trained_tables,
+            self._update_by_rows,
+        )
+        return result, loss, aux
+
+    def apply(self, function: Callable[..., PyTree], call: FlatCall) -> PyTree:
+        engine = self._engine
+        engine.refresh()
+        compiled = self._trace(call, function)
+        with engine.tracer.span("compute", compiled.name):
+            ids, params = self._pull(compiled, call, Scratch())
+            outputs, _ = compiled.run(params, ids.positions, engine.state + call.arrays)
+            # The next update writes to the very memory that this reads.
+            return compiled.program.outputs.fill(jax.block_until_ready(outputs))
+
+    def plan(self) -> Plan:
+        if self._latest is None:
+            return self._transpiler.plan(self._engine.layout, None, {})
+        compiled, ids = self._latest
+        return self._transpiler.plan(self._engine.layout, compiled.program, ids.counts)
+
+    def _trace(self, call: FlatCall, function: Callable[..., Any] | None) -> Compiled:
+        """The programs of `function`, or else of the loss, for the types of this call."""
+        state = self._engine.state
+        key = function, call.signature, *[array.dtype for array in state]
+        if (compiled := self._traces.get(key)) is not None:
+            self._traces.move_to_end(key)
+            return compiled
+        with self._engine.tracer.span("compiling", "trace"):
+            if function is None:
+                program = self._transpiler.trace_loss(state, call.signature)
+            else:
+                program = self._transpiler.trace_apply(function, state, call.signature)
+            compiled = self._traces[key] = Compiled(
+                program, "" if function else "_gradient", call, self._engine.model
+            )
+        if len(self._traces) > _MOST_TRACES:
+            self._traces.popitem(last=False)
+        return compiled
+
+    def _pull(
+        self, compiled: Compiled, call: FlatCall, scratch: Scratch
+    ) -> tuple[UniqueIds, dict[int, Array]]:
+        """Each dense param whole, and each table as a buffer of the rows that the call looks up."""
+        engine, fixed = self._engine, self._frontend.fixed
+        if missing := compiled.integers.difference(fixed):
+            fixed.update(zip(missing, engine.shards.read(missing), strict=True))
+        ids = compiled.unique_ids(engine.shards.layout, call, engine.state, fixed)
+        params = engine.shards.pull(ids, compiled.dense - compiled.integers, scratch)
+        for param in compiled.integers:
+            params[param] = fixed[param]
+        return ids, params
+
+    def _advise(self, compiled: Compiled) -> None:
+        model = self._transpiler.model
+        if model.lazy is False and (swept := model.swept_tables(sorted(compiled.trained_tables))):
+            names = ", ".join(f"params{model.leaves[param].path}" for param in swept)
+            warn(
+                f"Every step updates all the rows of {names}, since {model.why_swept(swept[0])}. That is "
+                "exactly optax. With lazy=True a step costs only the rows looked up, and the other rows keep "
+                "their values and optimizer state."
+            )

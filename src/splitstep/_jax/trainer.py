@@ -1,0 +1,268 @@
+"""`Trainer`: the user's side of a JAX training job. A step is `_begin`, then `_finish`."""
+
+import contextlib
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import TracebackType
+from typing import Any, Literal, Self, final
+
+import jax
+import numpy as np
+
+from splitstep._cluster.client import unfinished
+from splitstep._cluster.context import current_context
+from splitstep._engine.checkpoints import Checkpoint
+from splitstep._engine.engine import Engine
+from splitstep._engine.frontend import Options
+from splitstep._jax.fitting import BatchSource
+from splitstep._jax.forward_backward import ForwardBackward, RunningStep
+from splitstep._jax.frontend import JaxFrontend
+from splitstep._jax.inputs import StepInput, Weight, step_input
+from splitstep._jax.keys import step_key
+from splitstep._jax.transpiler.calls import flatten_call
+from splitstep._jax.transpiler.leaves import PyTree
+from splitstep._jax.transpiler.model import Lazy
+from splitstep._jax.transpiler.plan import Plan
+from splitstep._jax.transpiler.transpile import Transpiler
+from splitstep._jax.verifier import Verifier
+from splitstep._spec.arrays import NDArray
+from splitstep._spec.strategies import Strategy, check_combine, choose_strategy
+
+_Begun = tuple[StepInput, RunningStep | None, dict[str, Any]]  # With `extra` as it was then.
+
+
+@final
+class Trainer:
+    """Trains `loss_fn` with an optax optimizer on whatever devices, trainers and servers the job has.
+
+    Every trainer process constructs it. A synchronous step is one optax update on the weighted mean of
+    the trainers' losses.
+
+    Args:
+        loss_fn: `loss_fn(params, batch, *args)`, written for one device.
+        optimizer: An optax optimizer.
+        init: A function from a PRNG key to the params, or the params themselves.
+        strategy: By default `AllReduce()` in a job with no servers, else `Servers()`.
+        seed: For `init`, `state` and `key()`.
+        lazy: `True`, or tables' paths: update only the rows that were looked up, whatever the optimizer.
+        combine: "mean" weighs the trainers' losses; "sum" adds them.
+        weight: `weight(batch)`, for "mean". By default the batch's leading size.
+        has_aux: `loss_fn` returns `(loss, aux)`.
+        state: What is carried but not trained: a pytree, or a function of a key. Then
+            `loss_fn(params, state, batch, *args)` returns `(loss, new_state)` or `(loss, (new_state, aux))`.
+        checkpoint: Saves as the job goes, and resumes from the newest save.
+        timeout: Seconds that a step may wait for a trainer or a server, or `None`.
+
+    Example:
+        >>> with splitstep.Trainer(loss_fn, optax.adagrad(0.05), init) as trainer:
+        ...     for batch in batches:
+        ...         loss = trainer.step(splitstep.job().shard(batch))
+    """
+
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        optimizer: Any,
+        init: Any,
+        *,
+        strategy: Strategy | None = None,
+        seed: int = 0,
+        lazy: Lazy = False,
+        combine: Literal["mean", "sum"] = "mean",
+        weight: Weight | None = None,
+        has_aux: bool = False,
+        state: PyTree = None,
+        checkpoint: Checkpoint | None = None,
+        timeout: float | None = 1800,
+    ) -> None:
+        context = current_context()
+        context.check()
+        check_combine(combine, weight)
+        settings = context.settings
+        strategy = choose_strategy(strategy, settings.trainers, settings.servers)
+        options = Options(strategy, combine == "sum", seed, checkpoint, timeout)
+        self._transpiler = transpiler = Transpiler(
+            loss_fn, optimizer, init, lazy, has_aux, settings.trainers, strategy
+        )
+        model = transpiler.model
+        lazy_paths = (
+            model.lazy if isinstance(model.lazy, bool) else [model.leaves[p].path for p in sorted(model.lazy)]
+        )
+        verifier = Verifier(transpiler, options.sums, settings.verify) if settings.verify else None
+        self._frontend = JaxFrontend(transpiler, int(seed), verifier)
+        start = transpiler.start_state(state, int(seed))
+        self._engine = Engine(context, model.spec, start, self._frontend, options, {"lazy": str(lazy_paths)})
+        transpiler.forget_given_params()
+        self._forward_backward = ForwardBackward(transpiler, self._frontend, self._engine)
+        self._weight = weight
+        self._generator = jax.default_prng_impl.value
+        self._source: BatchSource | None = None
+
+    @property
+    def step_count(self) -> int:
+        """How many updates have been applied."""
+        self._finish_fit_step()
+        return self._engine.step_count
+
+    @property
+    def extra(self) -> dict[str, Any]:
+        """A JSON dict of this trainer's own, saved with each checkpoint."""
+        return self._engine.checkpoints.extra
+
+    @extra.setter
+    def extra(self, value: dict[str, Any]) -> None:
+        self._engine.checkpoints.extra = value
+
+    @property
+    def plan(self) -> Plan:
+        """The plan in force. Which params are tables is known from the first step on."""
+        return self._forward_backward.plan()
+
+    def step(self, batch: PyTree, *args: PyTree, optimizer_args: Mapping[str, PyTree] | None = None) -> Any:
+        """One update from this trainer's `batch`. Returns the loss, or `(loss, aux)` with `has_aux`.
+
+        Args:
+            batch: A pytree of arrays with one leading size.
+            args: Never split. Arrays and numbers are traced; bools, strings and `None` are static.
+            optimizer_args: Keywords for `optimizer.update`.
+        """
+        with self._using("step"):
+            loss, aux = self._finish(
+                *self._begin(step_input(batch, args, optimizer_args, self._weight, copy=False))
+            )
+        return (loss, aux) if self._transpiler.has_aux else loss
+
+    def fit(self, batches: Iterable[PyTree]) -> NDArray:
+        """Steps through `batches`, then joins. Returns the losses.
+
+        It equals the `step` loop, but draws each batch while the step before it is being computed.
+        """
+        engine, losses, begun = self._engine, [], list[_Begun]()
+
+        def begin(batch: PyTree) -> None:
+            with self._using("fit"):
+                begun.append(self._begin(step_input(batch, (), None, self._weight, copy=True)))
+            unfinished.step = finish
+            if not engine.synchronous and engine.geo is None:  # Its gradient would only grow staler.
+                finish()
+
+        def finish() -> None:
+            if begun:
+                unfinished.step, step = None, begun.pop()
+                with self._using("fit"):
+                    losses.append(self._finish(*step)[0])
+                advance()
+
+        total, iterator = operator.length_hint(batches) or None, iter(batches)
+        with self._using("fit"):
+            if self._source is None or self._source.iterator is not iterator:
+                self._source = BatchSource(iterator, engine.checkpoints)
+        with engine.progress.bar(engine.model.name, total) as advance:
+            self._source.run(begin, finish)
+        self._source = None
+        self.join()
+        return np.array(losses)
+
+    def key(self) -> jax.Array:
+        """A PRNG key that depends only on the seed, the step and this trainer's index."""
+        self._finish_fit_step()
+        with jax.enable_x64(self._frontend.x64):
+            engine = self._engine
+            return step_key(self._generator, engine.checkpoints.seed, engine.client.rank, engine.own_steps)
+
+    def join(self) -> None:
+        """Says "no more batches for now", and returns when every trainer has. Stepping may go on after."""
+        with self._using("join"):
+            self._engine.join()
+
+    def close(self) -> None:
+        """Joins for good, and saves a `Checkpoint`'s last steps. The model can still be read."""
+        self._finish_fit_step()
+        with self._engine.lock:
+            self._engine.close()
+
+    def apply(self, fn: Callable[..., PyTree], batch: PyTree, *args: PyTree) -> PyTree:
+        """`fn(params, batch, *args)`, or `fn(params, state, batch, *args)`, on only the rows it looks up."""
+        with self._using():
+            return self._forward_backward.apply(fn, flatten_call(batch, args))
+
+    def params(self) -> PyTree:
+        """A copy of all the params, in this host's memory."""
+        tree = self._transpiler.model.params
+        with self._using():
+            self._engine.refresh()
+            return tree.on_host(self._engine.shards.read(range(len(tree.leaves))))
+
+    def opt_state(self) -> PyTree:
+        """A copy of the optimizer's state, in this host's memory."""
+        model = self._transpiler.model
+        with self._using():
+            self._engine.refresh()
+            numbers = range(len(model.params.leaves), len(model.leaves))
+            return model.split.state.on_host(self._engine.shards.read(numbers))
+
+    def state(self) -> PyTree:
+        """A copy of the carried state, or `None` if there is none."""
+        with self._using():
+            self._engine.refresh()
+            tree = self._transpiler.state_tree(self._engine.state)
+            return tree and tree.on_host([np.array(array) for array in self._engine.state])
+
+    def stats(self) -> dict[str, Any]:
+        """The figures of the live view: this trainer's, and each server's load and memory."""
+        with self._using():
+            return self._engine.stats()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Saves all that is needed to go on. Every trainer that has not joined calls it."""
+        with self._using("save"):
+            self._engine.checkpoints.save(path)
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Goes on from a checkpoint of any layout. Every trainer that has not joined calls it."""
+        with self._using("restore"):
+            self._engine.checkpoints.restore(path)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, frames: TracebackType | None) -> None:
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            self.close()
+        else:
+            self._engine.abandon(error)
+
+    def _begin(self, step: StepInput) -> _Begun:
+        """Pulls, and sets JAX to work. Nothing has changed yet."""
+        extra = self._engine.checkpoints.copy_extra()
+        return step, self._forward_backward.start(step), extra
+
+    def _finish(
+        self, step: StepInput, running: RunningStep | None, extra: dict[str, Any]
+    ) -> tuple[NDArray, PyTree]:
+        """Has the step committed, and makes the save that may then be due. Returns the loss and the aux."""
+        engine, result, aux = self._engine, None, None
+        own_loss = np.zeros((), np.float32)
+        if running is not None:
+            result, own_loss, aux = self._forward_backward.finish(step, running)
+        if self._frontend.verifier is not None:
+            self._frontend.verifier.witness(step)
+        if (loss := engine.step(result, extra)) is None:
+            loss = np.zeros_like(own_loss)
+        engine.progress.count(engine.step_count, float(loss), step.examples, step.started_at)
+        engine.checkpoints.after_step()
+        return loss, aux
+
+    @contextlib.contextmanager
+    def _using(self, change: str | None = None) -> Iterator[None]:
+        self._finish_fit_step()
+        with self._engine.lock, jax.enable_x64(self._frontend.x64):
+            self._engine.check(change)
+            yield
+
+    @staticmethod
+    def _finish_fit_step() -> None:
+        """Finishes the step that `fit` has in flight on this thread, when its source calls a Trainer."""
+        if unfinished.step is not None:
+            unfinished.step()

@@ -1,0 +1,8 @@
+"""A shard of a model's arrays, and the process that serves shards. No framework, unless a rule needs one.
+
+| Module | Its job |
+|---|---|
+| `shard` | `Shard`: answers pulls, stages pushes and applies commits |
+| `server` | `Server`: the process that holds one shard of each model |
+| `saving` | A shard's part in a save or a restore |
+"""
