@@ -50,7 +50,7 @@ class ClippedSGD:
 
 
 class NumpyTrainer:
-    can_start_again = True
+    can_start_again = between_steps = True
 
     def __init__(self, strategy, dtype=np.float64, **options):
         self._start = start_values(dtype)
@@ -98,3 +98,9 @@ class NumpyTrainer:
 
     def flush(self, engine):
         pass
+
+    def rejoin(self, engine):
+        pass
+
+    def attend(self, engine, op):
+        return False

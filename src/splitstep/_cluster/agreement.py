@@ -14,14 +14,19 @@ def first_difference(facts: Sequence[Mapping[str, str] | None]) -> str | None:
             f"Every trainer must construct each Trainer, but {trainer_name(facts.index(None))} has joined, "
             "closed or left."
         )
-    first = present[0]
-    for rank, theirs in enumerate(present):
-        for name in {**first, **theirs}:
+    difference = disagreement(dict(enumerate(present)))
+    return difference and f"The trainers were started with different models or settings: {difference}"
+
+
+def disagreement(facts: Mapping[int, Mapping[str, str]]) -> str | None:
+    """A clause about the first fact, by name, in which a trainer differs from the first of these."""
+    for rank, theirs in facts.items():
+        lowest, first = next(iter(facts.items()))
+        for name in {**first, **theirs} if theirs != first else ():
             if first.get(name) != theirs.get(name):
                 return (
-                    f"The trainers were started with different models or settings: {name} is "
-                    f"{first.get(name, 'absent')} on trainer-0 and {theirs.get(name, 'absent')} on "
-                    f"{trainer_name(rank)}."
+                    f"{name} is {first.get(name, 'absent')} on {trainer_name(lowest)} and "
+                    f"{theirs.get(name, 'absent')} on {trainer_name(rank)}."
                 )
     return None
 

@@ -74,8 +74,8 @@ class CommitLog:
         self._changed = {**self._changed, **self._new_state(reports, shares)}
         self._version += 1
         self._step_count += first.update.counts
-        same = self._began_alike(reports)
-        summary = StepSummary(np.array(loss, first.loss.dtype), total, first.update, replicated, same)
+        same, used = self._began_alike(reports), first.used.union(*[report.used for report in reports[1:]])
+        summary = StepSummary(np.array(loss, first.loss.dtype), total, first.update, replicated, same, used)
         return Commit(self._version, pushes, first.update, self._tables), summary
 
     def head(self, summary: StepSummary | None = None, pending: CollectiveOp | None = None) -> Committed:

@@ -38,6 +38,9 @@ class Participant(Protocol):
     def flush(self) -> None:
         """Hands over what only this trainer has, before it waits for the others."""
 
+    def rejoin(self) -> None:
+        """Makes up for what this trainer has missed while it waited for the others."""
+
     def finish(self) -> None:
         """Does what is left once every trainer's script has ended."""
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
+from splitstep._cluster.agreement import disagreement
 from splitstep._cluster.barrier import Barrier
 from splitstep._cluster.commits import CommitLog, CommitPolicy, StartingPoint
 from splitstep._cluster.errors import JobError, late
@@ -217,6 +218,9 @@ class Coordinator:
         op, values = full
         if op.model in self._models and op == (model := self._models[op.model]).step:
             reports = {rank: report for rank, report in enumerate(values) if report is not None}
+            if difference := disagreement({rank: report.update.facts for rank, report in reports.items()}):
+                self._fail(JobError(f"The trainers do not make the same step: {difference}"))
+                return
             if reports and model.log.lacks_rule(reports[first := min(reports)]):
                 self._barrier.withdraw(first)
                 self._answer(self._arrived.pop(first), RuleWanted())

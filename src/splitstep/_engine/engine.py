@@ -125,11 +125,14 @@ class Engine:
         Returns:
             The loss of the commit, or `None` if no batch in it had any weight.
         """
-        gradients = (
-            self.shards.split(result.gradients, result.ids)
-            if result and result.gradients is not None
-            else None
-        )
+        if result is None or result.gradients is None:
+            return self.commit(result, None, extra)
+        return self.commit(result, self.shards.split(result.gradients, result.ids), extra)
+
+    def commit(
+        self, result: StepResult | None, gradients: Mapping[int, Gradients] | None, extra: dict[str, Any]
+    ) -> NDArray | None:
+        """Like `step`, with the gradients already cut into each shard's part."""
         # Among several trainers the wait for the others must stay interruptible, and that fails the job.
         with self.changing(defer_interrupt=self.client.trainers == 1):
             if self.geo is not None:
@@ -159,9 +162,8 @@ class Engine:
                 self.shards.await_pushes()
         own = gradients.get(self.layout.local, {}) if gradients and self.client.trainers > 1 else {}
         replicated = {param: not isinstance(gradient, Rows) for param, gradient in own.items()}
-        return StepReport(
-            push_id, result.weight, result.loss, result.update, result.state, {}, result.tables, replicated
-        )
+        fields = result.weight, result.loss, result.update, result.state, {}, result.tables, replicated
+        return StepReport(push_id, *fields, used=result.used)
 
     def report(self, report: StepReport | None) -> Committed:
         """Reports to the coordinator, first giving the servers the update's rule if they lack it."""
@@ -304,10 +306,15 @@ class Engine:
                     self._follow(result.value, None, {})
             elif result.op.kind == "placement":
                 self._move(result.value)
-            else:
+            elif not self.frontend.attend(self, result.op):
                 self.checkpoints.attend(result)
                 return
-            self.checkpoints.obey_signal()
+            if self.frontend.between_steps:
+                self.checkpoints.obey_signal()
+
+    def rejoin(self) -> None:
+        with self.lock:
+            self.frontend.rejoin(self)
 
     def flush(self) -> None:
         with self.lock:
@@ -377,6 +384,8 @@ class Engine:
         with self.tracer.span("waiting", op.kind):
             self.client.meet(op, None, None)  # The others may still be at work, so there is no limit.
         self.catch_up()
+        for participant in list(self.context.participants.values()):
+            participant.rejoin()
         self.checkpoints.obey_signal()
 
     def _retire(self) -> None:

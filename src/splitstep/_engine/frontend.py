@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 from splitstep._engine.checkpoints import Checkpoint
 from splitstep._spec.arrays import Array, NDArray
 from splitstep._spec.layout import Layout
-from splitstep._spec.messages import Committed, State, Update
+from splitstep._spec.messages import CollectiveOp, Committed, State, Update
 from splitstep._spec.strategies import Strategy
 from splitstep._tables.ids import UniqueIds
 from splitstep._tables.rule import UpdateRule
@@ -24,6 +24,10 @@ class Frontend(Protocol):
     @property
     def can_start_again(self) -> bool:
         """Whether `start` may be called a second time."""
+
+    @property
+    def between_steps(self) -> bool:
+        """Whether the last commit completed a step of the user's loop, so that the job may stop here."""
 
     def start(self, shards: "ShardGroup") -> None:
         """Gives start values to the shards in `shards.mine`."""
@@ -45,6 +49,12 @@ class Frontend(Protocol):
 
     def flush(self, engine: "Engine") -> None:
         """Hears that this trainer is about to wait for the others, in `join` or `close`."""
+
+    def rejoin(self, engine: "Engine") -> None:
+        """Hears that the wait is over. The other trainers that it is over for hear so too."""
+
+    def attend(self, engine: "Engine", op: CollectiveOp) -> bool:
+        """Takes part in an op that other trainers asked for, if it is the front end's own, and says so."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +94,5 @@ class StepResult:
     params: Mapping[int, Array] = field(default_factory=dict)  # As `ShardGroup.pull` gave them.
     state: State = field(default_factory=dict)  # The arrays of the model's state that have new values.
     tables: frozenset[int] = frozenset()  # The params that later steps leave without rows, not with zeros.
-    update_by_rows: frozenset[int] = (
-        frozenset()
-    )  # For Geo: the params whose other rows an update leaves alone.
+    update_by_rows: frozenset[int] = frozenset()  # For Geo: params whose other rows an update leaves alone.
+    used: frozenset[int] = frozenset()  # See `StepReport`.

@@ -27,9 +27,9 @@ class TrainingProgress:
         self._diverged = False
         self._marks: deque[tuple[float, int]] = deque(maxlen=_MARKS_KEPT)
 
-    def count(self, step: int, loss: float, examples: int, started_at: float) -> None:
+    def count(self, step: int, loss: float | None, examples: int, started_at: float) -> None:
         """Takes note of a step that began at `started_at`, by `time.perf_counter`."""
-        if not math.isfinite(loss) and not self._diverged:
+        if loss is not None and not math.isfinite(loss) and not self._diverged:
             self._diverged = True
             warn(
                 f"The loss of step {step} is {loss}, and the params may no longer be finite. Look for NaN or "

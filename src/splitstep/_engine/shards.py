@@ -178,6 +178,22 @@ class ShardGroup:
                 }
             )
 
+    def write_rows(self, number: int, start: int, values: NDArray) -> None:
+        """Sets consecutive rows of an array, on the shards in `mine`."""
+        tasks = {}
+        for shard in self.mine:
+            if partition := self.layout.partitions[shard].get(number):
+                own = values[(partition.index - start) % partition.count :: partition.count]
+                first = len(range(partition.index, start, partition.count))
+                tasks[shard] = partial(_write, pieces={number: (slice(first, first + len(own)), own)})
+        self.run(tasks)
+
+    def fill(self, values: Mapping[int, NDArray]) -> None:
+        """Sets every element of each of these arrays to a scalar, on the shards in `mine`."""
+        held = self.layout.partitions
+        pieces = {s: {n: (None, value) for n, value in values.items() if n in held[s]} for s in self.mine}
+        self.run({shard: partial(_write, pieces=own) for shard, own in pieces.items() if own})
+
     def move(self, layout: Layout) -> None:
         """Brings into every trainer the params that `layout` puts there. All trainers call it together."""
         numbers = list(layout.partitions[layout.local]) if layout.local_params else []

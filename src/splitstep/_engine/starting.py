@@ -42,7 +42,7 @@ def agree(
         if difference := client.meet(op, facts, client.timeout):
             raise ValueError(difference)
         arrays = [np.array(array, order="C") for array in state.values()]
-        _take_first_trainers(client, dict(enumerate(arrays)))
+        take_first_trainers(client, dict(enumerate(arrays)))
     return arrays
 
 
@@ -58,13 +58,13 @@ def start(engine: "Engine") -> None:
         engine.client.each("start-up", fill)
         if engine.client.trainers > 1 and engine.shards.local is not None:
             store = engine.shards.local.store
-            _take_first_trainers(
+            take_first_trainers(
                 engine.client, {number: store.writable(number) for number in store.partitions}
             )
         engine.begin(0, 0, engine.state, frozenset())
 
 
-def _take_first_trainers(client: CoordinatorClient, arrays: Mapping[int, NDArray]) -> None:
+def take_first_trainers(client: CoordinatorClient, arrays: Mapping[int, NDArray]) -> None:
     """Overwrites contiguous arrays with trainer 0's. Only those whose checksums differ travel."""
     bytes_of = {number: array.reshape(-1).view(np.uint8) for number, array in arrays.items()}
     checksums = {number: zlib.crc32(data.data) for number, data in bytes_of.items()}

@@ -21,7 +21,7 @@ from splitstep._jax.transpiler.transpile import Transpiler
 from splitstep._jax.verifier import Verifier
 from splitstep._spec.arrays import Array, NDArray
 from splitstep._spec.layout import Layout
-from splitstep._spec.messages import Committed, Update
+from splitstep._spec.messages import CollectiveOp, Committed, Update
 from splitstep._spec.strategies import Geo
 from splitstep._tables.rule import UpdateRule
 
@@ -36,6 +36,8 @@ class JaxFrontend:
     Attributes:
         fixed: Copies of the integer params that functions use whole. No update changes them.
     """
+
+    between_steps = True
 
     def __init__(self, transpiler: Transpiler, seed: int, verifier: Verifier | None) -> None:
         self.x64 = jax.enable_x64.value
@@ -122,6 +124,12 @@ class JaxFrontend:
                 self.verifier.compare(
                     engine
                 )  # A job shorter than `--verify` asked for is checked as far as it went.
+
+    def rejoin(self, engine: Engine) -> None:
+        pass
+
+    def attend(self, engine: Engine, op: CollectiveOp) -> bool:
+        return False
 
     def _source(self, update: Update) -> tuple[OptimizerArgs, frozenset[int]]:
         if update.key not in self._sources:

@@ -125,4 +125,4 @@ def lay_out(model: ModelSpec, servers: int) -> Layout:
         places[param] = tuple(sorted(sorted(range(servers), key=loads.__getitem__)[: counts[param]]))
         for server in places[param]:
             loads[server] += nbytes[param] / counts[param]
-    return Layout(model, 1 + max(max(shards) for shards in places), tuple(places))
+    return Layout(model, 1 + max(map(max, places), default=-1), tuple(places))

@@ -53,6 +53,7 @@ class Update:
     arguments: Any = ()
     source: bytes = b""  # What another trainer's front end needs to make the rule.
     counts: bool = True  # Whether the commit adds to the step count.
+    facts: Mapping[str, str] = field(default_factory=dict)  # What the reports of one commit must agree on.
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +71,7 @@ class StepReport:
     replicated: Mapping[int, bool] = field(default_factory=dict)
     first_batch: int | None = None  # A checksum, in a trainer's first report.
     rule_installed: bool = False  # In answer to `RuleWanted`.
+    used: frozenset[int] = frozenset()  # The front end's own numbers for the params that have a gradient.
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,6 +110,7 @@ class StepSummary:
     update: Update
     replicated: Mapping[int, bool]
     same_batches: bool  # Every trainer began with the same batch.
+    used: frozenset[int] = frozenset()  # By any trainer.
 
 
 @dataclass(frozen=True)
