@@ -4,10 +4,12 @@ VENV ?= .venv
 CONSTRAINTS ?= constraints.txt
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS)
+CPP = $(wildcard src/splitstep/_tables/native/*)
+BUILD = pyproject.toml CMakeLists.txt $(CPP)
 # Few of the installed modules are ever imported, so they are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench fuzz sanitize aarch64
 
 demo: $(VENV)/.examples
 	$(BIN)/splitstep run --trainers 2 --servers 2 examples/movielens.py
@@ -20,6 +22,26 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+# Compares the C++ kernels with NumPy on random cases.
+FUZZ_SECONDS ?= 60
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m tests.tables.fuzz $(FUZZ_SECONDS)
+
+# The same, and the row store's tests, under AddressSanitizer and UndefinedBehaviorSanitizer.
+SANITIZED = PYTHONPATH=$(CURDIR)/build/sanitized PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
+sanitize: $(VENV)/.dev
+	$(INSTALL) --upgrade --no-deps --target build/sanitized --config-settings cmake.define.SPLITSTEP_SANITIZE=ON .
+	$(SANITIZED) $(BIN)/python -m tests.tables.fuzz $(FUZZ_SECONDS)
+	$(SANITIZED) $(BIN)/pytest --capture=sys tests/tables
+
+# Cross-compiles the module into build/aarch64, with Debian's cmake and g++-aarch64-linux-gnu.
+aarch64: $(VENV)/.dev
+	cmake -S . -B build/aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_BUILD_TYPE=Release \
+		-DPython_EXECUTABLE=$(abspath $(BIN))/python -DSPLITSTEP_WERROR=ON
+	cmake --build build/aarch64 --parallel 2
 
 bench: $(VENV)/.dev .venv-tensorflow/.installed .venv-torchrec/.installed
 	$(BIN)/python -m benchmarks --write
@@ -27,13 +49,13 @@ bench: $(VENV)/.dev .venv-tensorflow/.installed .venv-torchrec/.installed
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.examples: pyproject.toml | $(BIN)/python
+$(VENV)/.examples: $(BUILD) | $(BIN)/python
 	$(INSTALL) --editable '.[examples]'
 	touch $@
 
-$(VENV)/.dev: pyproject.toml | $(BIN)/python
+$(VENV)/.dev: $(BUILD) | $(BIN)/python
 	$(INSTALL) --no-compile torch==2.13.0
-	$(INSTALL) --no-compile --editable '.[dev]'
+	$(INSTALL) --no-compile --config-settings cmake.define.SPLITSTEP_WERROR=ON --editable '.[dev]'
 	touch $@
 
 .venv-tensorflow/.installed: benchmarks/tensorflow.txt

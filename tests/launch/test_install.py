@@ -21,6 +21,7 @@ def call(*command, cwd=None):
 
 
 def built_wheel(source):
+    """Builds an sdist, and a wheel from that."""
     call(sys.executable, "-m", "build", "--no-isolation", source)
     (wheel,) = source.glob("dist/*.whl")
     return wheel
@@ -39,9 +40,15 @@ def test_installed_from(package, tmp_path, monkeypatch):
     # A git hook that runs the tests sets these, and they would point git at the real repository.
     for name in ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE", "PYTHONPATH"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")  # Optimizing takes most of a build's time.
     source, environment = tmp_path / "source", tmp_path / "environment"
-    shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))
-    for file in [ROOT / "pyproject.toml", ROOT / "README.md", *ROOT.glob("LICENSE*")]:
+    shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__", "*.so"))
+    for file in [
+        ROOT / "pyproject.toml",
+        ROOT / "CMakeLists.txt",
+        ROOT / "README.md",
+        *ROOT.glob("LICENSE*"),
+    ]:
         shutil.copy(file, source)
 
     # The dependencies are borrowed from our own environment, so that nothing is downloaded.

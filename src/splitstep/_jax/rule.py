@@ -14,7 +14,6 @@ from splitstep._jax.transpiler.naming import named
 from splitstep._jax.transpiler.optimizer.programs import Update, emit_update, portable_update
 from splitstep._spec.arrays import Array, Gradients, NDArray, Rows, Scratch, aligned_zeros, no_rows
 from splitstep._spec.layout import Layout
-from splitstep._tables.rows import put_rows
 from splitstep._tables.rule import Reduce
 from splitstep._tables.store import Store
 
@@ -85,7 +84,7 @@ class OptaxRule:
 
         for number, result in zip(self._numbers, results, strict=True):
             if number in buffers:
-                put_rows(store.writable(number), ids[number], np.asarray(result)[: len(ids[number])])
+                store.scatter({number: (ids[number], np.asarray(result)[: len(ids[number])])})
             else:
                 store.replace(number, result)
         for param, rows in swept.items():
@@ -121,7 +120,7 @@ class OptaxRule:
         if param not in self._zeros:
             self._zeros[param] = aligned_zeros(partition.shape, partition.array.dtype)
         if gradient is not None:
-            put_rows(self._zeros[param], gradient.ids, gradient.values)
+            self._zeros[param][gradient.ids] = gradient.values
         return self._zeros[param]
 
     @cached_property

@@ -166,6 +166,11 @@ class RowProgram:
         return 1 + max((int(value) for op, _, value in self.instructions if op == "scalar"), default=-1)
 
     @cached_property
+    def columns(self) -> int:
+        """How many columns it needs."""
+        return 1 + max((int(value) for op, _, value in self.instructions if op == "column"), default=-1)
+
+    @cached_property
     def _hash(self) -> int:
         # Of numbers alone, since it is pickled and strings hash differently in each process.
         return hash((tuple(operands for _, operands, _ in self.instructions), self.results))

@@ -4,6 +4,19 @@
 |---|---|
 | `store` | `Store`: one shard's partitions |
 | `rule` | `UpdateRule` and `Initializer`: what a front end hands a shard to run on its store |
+| `updates` | What a rule asks of the store for one table |
+| `untouched` | What a row program does to a row whose gradient is zero |
+| `lag` | Rows that make up their missed steps when they are next used |
+| `snapshots` | The arrays as they were at one step, for saving |
 | `gradients` | Weighted sums of gradients, in a fixed order |
-| `rows` | Moving rows, and finding distinct ids |
+| `ids` | From a batch's ids to each shard's distinct rows |
+| `_native` | The kernels, whose C++ is in `native/` |
 """
+
+import os
+
+from splitstep._tables import _native
+
+# Launchers, ours among them, give each process its share of a host's cores in OMP_NUM_THREADS.
+_cores, _share = len(os.sched_getaffinity(0)), os.environ.get("OMP_NUM_THREADS", "")
+_native.set_threads(min(_cores, int(_share) or _cores) if _share.isdecimal() else _cores)

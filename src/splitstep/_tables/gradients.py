@@ -2,90 +2,72 @@
 
 from collections.abc import Mapping, Sequence
 
+import ml_dtypes
 import numpy as np
 
-from splitstep._spec.arrays import (
-    Array,
-    Gradient,
-    Gradients,
-    NDArray,
-    Rows,
-    Scratch,
-    accumulator,
-    aligned_zeros,
-    widened,
-)
+from splitstep._spec.arrays import Array, Gradient, Gradients, NDArray, Rows, Scratch, aligned_zeros
 from splitstep._spec.layout import Partition
-from splitstep._tables.rows import put_rows, take_rows, unique_inverse
+from splitstep._tables import _native
 
-_PIECE_SIZE = 1 << 15  # elements; a product of this size stays in the cache
+_SUMMED = frozenset(map(np.dtype, (ml_dtypes.bfloat16, np.float16, np.float32, np.float64)))
 
 
 def weighted_sum(
     terms: Sequence[tuple[float, Gradients]], partitions: Mapping[int, Partition], sums: Scratch
 ) -> Gradients:
-    """The whole sums lie in `sums`."""
+    """The sum of each scale times its gradients. The values lie in `sums`."""
     if len(terms) == 1 and terms[0][0] == 1:
         return terms[0][1]
     summed: dict[int, Gradient] = {}
+    merges, merged = [], []
     for param in sorted({param for _, given in terms for param in given}):
-        own, partition = (
-            [(scale, given[param]) for scale, given in terms if param in given],
-            partitions[param],
-        )
-        if all(isinstance(gradient, Rows) for _, gradient in own):
-            summed[param] = _sum_rows(own, partition)
+        own = [(scale, given[param]) for scale, given in terms if param in given]
+        partition = partitions[param]
+        if not all(isinstance(gradient, Rows) for _, gradient in own):
+            summed[param] = sums.rows(param, partition.array, partition.rows).reshape(partition.shape)
+            add_up([(scale, np.asarray(whole(given, partition))) for scale, given in own], summed[param])
             continue
-        summed[param] = total = sums.rows(param, partition.array, partition.rows).reshape(partition.shape)
-        add_up(
-            [(scale, np.asarray(whole(given, partition)).ravel()) for scale, given in own], total.reshape(-1)
-        )
+        room = sum([len(rows.ids) for _, rows in own])
+        ids, total = np.empty(room, np.int64), sums.rows(param, partition.array, room)
+        values, out = _as_floats([rows.values for _, rows in own], total)
+        parts = [(scale, rows.ids, floats) for (scale, rows), floats in zip(own, values, strict=True)]
+        merges.append((parts, partition.rows, ids, out))
+        merged.append((param, ids, total, out, min(partition.rows, sum([rows.bound for _, rows in own]))))
+    for count, (param, ids, total, out, bound) in zip(_native.merge_rows(tuple(merges)), merged, strict=True):
+        _narrow(out[:count], total[:count])
+        summed[param] = Rows(ids[:count], total[:count], bound)
     return summed
 
 
 def add_up(terms: Sequence[tuple[float, NDArray]], total: NDArray) -> None:
-    """Fills `total` with the weighted sum of one or more vectors like it."""
-    (first_scale, first), *others = terms
-    wide = total.dtype == accumulator(total.dtype)
-    for start in range(0, len(total), _PIECE_SIZE):
-        piece = slice(start, start + _PIECE_SIZE)
-        partial = _scaled(first[piece], first_scale, total[piece] if wide else None)
-        for scale, values in others:
-            partial += _scaled(values[piece], scale)
-        if not wide:
-            total[piece] = partial
+    """Fills `total` with the weighted sum of one or more arrays like it."""
+    values, out = _as_floats([array for _, array in terms], total)
+    _native.sum_wholes((([(scale, floats) for (scale, _), floats in zip(terms, values, strict=True)], out),))
+    _narrow(out, total)
 
 
 def whole(gradient: Gradient, partition: Partition) -> Array:
+    """A gradient with zeros in the rows that it lacks."""
     if not isinstance(gradient, Rows):
         return gradient
     dense = aligned_zeros(partition.shape, partition.array.dtype)
-    put_rows(dense, gradient.ids, gradient.values)
+    dense[gradient.ids] = gradient.values
     return dense
 
 
-def _scaled(values: NDArray, scale: float, out: NDArray | None = None) -> NDArray:
-    wide = widened(values)
-    product: NDArray = np.multiply(wide, wide.dtype.type(scale), out=out)
-    return product
+def _as_floats(terms: list[NDArray], total: NDArray) -> tuple[list[NDArray], NDArray]:
+    """Terms of one dtype that the kernels sum, and the place for their sum: `total`, unless it has none."""
+    if total.dtype.kind == "c":
+        real = total.real.dtype
+        return [np.ascontiguousarray(a, total.dtype)[..., None].view(real) for a in terms], total[
+            ..., None
+        ].view(real)
+    if len(dtypes := {array.dtype for array in terms}) > 1 or not dtypes <= _SUMMED:
+        wide = np.float64 if any(dtype.itemsize > 4 for dtype in dtypes) else np.float32
+        terms = [array.astype(wide) for array in terms]
+    return terms, total if total.dtype in _SUMMED else np.empty(total.shape, np.float32)
 
 
-def _distinct(numbers: Sequence[NDArray], partition: Partition) -> tuple[NDArray, NDArray]:
-    return unique_inverse(np.concatenate(numbers, dtype=np.int64), partition.rows)
-
-
-def _sum_rows(terms: Sequence[tuple[float, Gradient]], partition: Partition) -> Rows:
-    dtype = partition.array.dtype
-    wide = accumulator(dtype)
-    numbers, positions = _distinct([rows.ids for _, rows in terms], partition)
-    total = np.zeros((len(numbers), *partition.shape[1:]), wide)
-    start = 0
-    for scale, rows in terms:
-        here = positions[start : start + len(rows.ids)]
-        term = _scaled(rows.values, scale)
-        if start:
-            term += take_rows(total, here)
-        put_rows(total, here, term)
-        start += len(here)
-    bound = min(partition.rows, sum(rows.bound for _, rows in terms))
-    return Rows(numbers, total.astype(dtype, copy=False), bound)
+def _narrow(out: NDArray, total: NDArray) -> None:
+    if out.dtype != total.dtype and total.dtype.kind != "c":
+        total[...] = out
