@@ -147,6 +147,8 @@ def test_rows_that_are_added_start_from_now(short_period):
     memory = {number: np.ones((3 * ROWS, WIDTH), np.float32) for number in both[0] + both[1]}
     for number, array in memory.items():
         array[:ROWS] = store.read(number)
+    for numbers in both:
+        store.renew({number: memory[number][:ROWS] for number in numbers}, 3 * ROWS)
     for step in range(ROWS):
         for numbers, way in zip(both, (Untouched.CATCH_UP, Untouched.SWEEP), strict=True):
             store.extend({number: memory[number][: ROWS + 2 * step] for number in numbers})

@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+from splitstep._spec.keyed import describe_counts, total_counts
+
 PHASES = ("compute", "waiting", "transfer", "compiling")
 # Shares of time are taken over this many reports, so that they show the present and not the start-up.
 _REPORTS_KEPT = 10
@@ -34,6 +36,12 @@ class Figures:
         total = sum(seconds.values()) or 1.0
         return {phase: part / total for phase, part in seconds.items()}
 
+    def keyed_tables(self) -> dict[str, dict[str, int]]:
+        """Each keyed table's figures, by a path that is safe to print. Trainers' own copies count once."""
+        first = [reports[-1] for reports in self.trainers.values()][:1]
+        totals = total_counts(stats.get("keyed", {}) for stats in [*first, *self.servers.values()])
+        return {path if path.isprintable() else ascii(path): counts for path, counts in totals.items()}
+
     def headline(self) -> str:
         latest = [reports[-1] for reports in self.trainers.values()]
         newest = max(latest, key=lambda stats: stats["step"])
@@ -50,6 +58,8 @@ class Figures:
             busy = max(stats["busy"] for stats in self.servers.values())
             memory = max(stats["memory_bytes"] for stats in self.servers.values())
             parts.append(f"servers up to {busy:.0%} busy, {format_bytes(memory)}")
+        if keyed := total_counts({"": counts} for counts in self.keyed_tables().values()):
+            parts.append(f"keyed tables: {describe_counts(keyed[''])}")
         return " | ".join(parts)
 
 

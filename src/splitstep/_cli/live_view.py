@@ -82,6 +82,13 @@ def render(figures: Figures, console: Console) -> RenderableType:
                 name, f"{stats['busy']:.0%}", _bar(stats["busy"]), format_bytes(stats["memory_bytes"])
             )
         parts.append(servers)
+    if keyed := figures.keyed_tables():
+        tables = _table(*next(iter(keyed.values())))
+        for path in sorted(keyed, key=lambda path: -keyed[path]["rows"])[:_ROWS_PER_ROLE]:
+            tables.add_row(Text(path), *(f"{count:,}" for count in keyed[path].values()))
+        parts.append(tables)
+        if len(keyed) > _ROWS_PER_ROLE:
+            parts.append(Text(f"and {len(keyed) - _ROWS_PER_ROLE} smaller keyed tables", style="dim"))
     hidden = sum(max(0, len(role) - _ROWS_PER_ROLE) for role in (figures.trainers, figures.servers))
     if hidden:
         parts.append(Text(f"and {hidden} more processes", style="dim"))

@@ -11,6 +11,7 @@ import threading
 import weakref
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,7 @@ from splitstep._spec.messages import (
 from splitstep._spec.model import ModelSpec
 from splitstep._spec.strategies import Geo, Hybrid, Servers, is_synchronous
 from splitstep._spec.warning import warn
+from splitstep._tables.keyed.access import key_counts
 
 
 class Engine:
@@ -110,6 +112,8 @@ class Engine:
                 self.client, self.tracer, self.layout, options.timeout, len(model.arrays)
             )
         self.groups = (self.shards, self.geo.servers) if self.geo else (self.shards,)
+        if model.keyed and self.shards.local is not None:
+            self.progress.keyed = partial(key_counts, self.shards.local.store)
         self.checkpoints = CheckpointManager(weakref.proxy(self))
         self.checkpoints.open()
         self.client.timeout = options.timeout
@@ -350,7 +354,10 @@ class Engine:
                 self.geo.synchronize()
 
     def stats(self) -> dict[str, Any]:
-        return self.progress.figures() | {"step": self.step_count, "servers": self.groups[-1].server_stats()}
+        figures = self.progress.figures() | {"step": self.step_count}
+        if self.model.keyed:
+            figures["keyed"] = self.shards.key_counts()
+        return figures | {"servers": self.groups[-1].server_stats()}
 
     @property
     def usable(self) -> bool:

@@ -20,6 +20,9 @@ class TrainingProgress:
     """Counts one trainer's steps and examples."""
 
     def __init__(self, tracer: Tracer) -> None:
+        self.keyed: Callable[[], dict[str, Any]] = (
+            dict  # The figures of the keyed tables inside this trainer.
+        )
         self._tracer = tracer
         self._step = self._examples = 0
         self._loss: float | None = None
@@ -45,6 +48,7 @@ class TrainingProgress:
     def figures(self) -> dict[str, Any]:
         since, before = self._marks[0] if self._marks else (-1.0, 0)
         return {
+            **({"keyed": keyed} if (keyed := self.keyed()) else {}),
             "step": self._step,
             "loss": self._loss,
             "examples_per_second": (self._examples - before) / (self._stepped_at - since),

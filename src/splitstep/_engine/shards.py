@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,9 +16,11 @@ from splitstep._cluster.tracer import Tracer
 from splitstep._shard.server import Server
 from splitstep._shard.shard import Shard, ShardSpec
 from splitstep._spec.arrays import Array, Gradient, NDArray, Rows, Scratch, aligned_zeros
+from splitstep._spec.keyed import KeyedRows, shard_of, total_counts
 from splitstep._spec.layout import Layout, Partition
 from splitstep._spec.messages import Pull, Push
 from splitstep._tables.ids import UniqueIds
+from splitstep._tables.keyed import access
 from splitstep._tables.rule import UpdateRule
 from splitstep._tables.store import Store
 
@@ -90,7 +92,7 @@ class ShardGroup:
             for shard in holders:
                 wanted[shard][param] = None
         if store and own:
-            store.gather(own)
+            access.gather(store, own)
         for shard, values in self._pull(wanted).items() if wanted else ():
             for param, array in values.items():
                 if (shard, param) in targets:
@@ -106,7 +108,8 @@ class ShardGroup:
         buffers = {param: np.asarray(arrays[param]) for param in ids.capacities if param in arrays}
         for param, shard, rows, span, bound in ids.parts:
             if param in buffers:
-                parts[shard][param] = Rows(rows, buffers[param][span], bound)
+                counts = ids.occurrences[param][span] if param in ids.occurrences else None
+                parts[shard][param] = Rows(rows, buffers[param][span], bound, counts)
         for param in arrays.keys() - buffers.keys():
             if param in layout.local_params:
                 parts[layout.local][param] = arrays[param]  # It may stay on its device.
@@ -154,15 +157,21 @@ class ShardGroup:
         """Waits until the servers have applied every commit so far. Raises the error of one that failed."""
         self._pull({server: {} for server in range(self.layout.servers)})
 
-    def read(self, numbers: Collection[int]) -> list[NDArray]:
-        """Whole copies of these arrays."""
-        specs = self.layout.model.arrays
-        arrays = {number: aligned_zeros(specs[number].shape, specs[number].dtype) for number in numbers}
-        for pieces in self._pieces({number: self.layout.sources(number) for number in numbers}):
+    def read(self, numbers: Collection[int]) -> list[Any]:
+        """Whole copies of these arrays. Those of a keyed table and of its optimizer state are `KeyedRows`."""
+        specs, keyed_by = self.layout.model.arrays, self.layout.model.keyed_by
+        arrays = {n: aligned_zeros(specs[n].shape, specs[n].dtype) for n in numbers if n not in keyed_by}
+        for pieces in self._pieces({number: self.layout.sources(number) for number in arrays}):
             for shard, values in self._pull(pieces).items():
                 for number, piece in values.items():
                     self._piece(arrays[number], shard, number, pieces[shard][number])[...] = piece
-        return list(arrays.values())
+        keys = {param: self._stored_keys(param) for param in {keyed_by[n] for n in numbers if n in keyed_by}}
+        return [arrays[n] if n in arrays else self._read_keys(n, keys[keyed_by[n]]) for n in numbers]
+
+    def key_counts(self) -> dict[str, dict[str, int]]:
+        """By keyed table's path: its rows, candidates, admissions and expiries, over all the shards."""
+        shards = {shard for param in self.layout.model.keyed for shard in self.layout.places[param]}
+        return total_counts(self.run(dict.fromkeys(shards, access.key_counts)).values())
 
     def write(self, arrays: Mapping[int, NDArray], shards: Collection[int]) -> None:
         """Sets the partitions on `shards` from whole arrays."""
@@ -207,6 +216,21 @@ class ShardGroup:
     def server_stats(self) -> list[dict[str, object]]:
         waits = {i: server.send(self._client.timeout, Server.stats) for i, server in enumerate(self._servers)}
         return list(_wait_for_all(waits).values())
+
+    def _stored_keys(self, param: int) -> NDArray:
+        found = self.run(dict.fromkeys(self.layout.places[param], partial(access.stored_keys, param=param)))
+        return np.sort(np.concatenate(list(found.values())), kind="stable")  # It merges the sorted runs.
+
+    def _read_keys(self, number: int, keys: NDArray) -> KeyedRows:
+        spec, holders = self.layout.model.arrays[number], self.layout.sources(number)
+        values = np.empty((len(keys), *spec.shape[1:]), spec.dtype)
+        step = max(1, PIECE_BYTES // (8 + spec.row_size * spec.dtype.itemsize))
+        for start in range(0, len(keys), step):
+            stripes = shard_of(keys[start : start + step], len(holders))
+            places = {shard: start + np.flatnonzero(stripes == i) for i, shard in enumerate(holders)}
+            for shard, found in self._pull({s: {number: keys[some]} for s, some in places.items()}).items():
+                values[places[shard]] = found[number]
+        return KeyedRows(keys, values)
 
     def _pull(
         self, wanted: Mapping[int, Mapping[int, NDArray | slice | None]]

@@ -1,7 +1,8 @@
 """Checks that all trainers make the same model, and gives them the same start values: trainer 0's."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +13,8 @@ from splitstep._engine.shards import PIECE_BYTES
 from splitstep._spec.arrays import ArraySpec, NDArray
 from splitstep._spec.messages import CollectiveOp
 from splitstep._spec.model import ModelSpec
+from splitstep._tables.keyed import access
+from splitstep._tables.store import Store
 
 if TYPE_CHECKING:
     from splitstep._engine.engine import Engine
@@ -31,6 +34,7 @@ def agree(
     facts = {f"{model.part(number)}{array.path}": str(array) for number, array in enumerate(model.arrays)}
     facts |= {f"state{path}": str(ArraySpec(path, array.shape, array.dtype)) for path, array in state.items()}
     facts |= {
+        "keyed": str({model.params[param].path: settings for param, settings in sorted(model.keyed.items())}),
         "strategy": str(options.strategy),
         "seed": str(options.seed),
         "combine": "sum" if options.sums else "mean",
@@ -49,18 +53,24 @@ def agree(
 def start(engine: "Engine") -> None:
     """Gives the shards their start values. All trainers call it together."""
 
+    def on_keyed_tables(task: Callable[[Store], None]) -> None:
+        if engine.model.keyed:
+            engine.client.each("start-up", lambda: engine.shards.run(dict.fromkeys(engine.shards.mine, task)))
+
     def fill() -> None:
         for shards in engine.groups:
             if shards.mine:
                 engine.frontend.start(shards)
 
     with engine.tracer.span("compute", "start-up"):
+        on_keyed_tables(access.reset)
         engine.client.each("start-up", fill)
         if engine.client.trainers > 1 and engine.shards.local is not None:
             store = engine.shards.local.store
             take_first_trainers(
                 engine.client, {number: store.writable(number) for number in store.partitions}
             )
+        on_keyed_tables(partial(access.begin, seed=int(engine.options.seed)))
         engine.begin(0, 0, engine.state, frozenset())
 
 

@@ -11,6 +11,8 @@ from splitstep._cluster.context import ProcessContext, running
 from splitstep._cluster.settings import Settings
 from splitstep._cluster.tracer import Tracer
 from splitstep._shard.shard import Shard, ShardSpec
+from splitstep._spec.keyed import total_counts
+from splitstep._tables.keyed.access import key_counts
 
 _REPORT_SECONDS = 0.5
 
@@ -21,7 +23,7 @@ class Server:
     def __init__(self, context: ProcessContext) -> None:
         self.tracer = Tracer(context.settings.trace)
         self._context = context
-        self._stats = ServerStats(self.tracer)
+        self._stats = ServerStats(context, self.tracer)
 
     def open(self, spec: ShardSpec) -> None:
         """Makes a model's shard: a service under the model's number, until the coordinator drops it."""
@@ -34,7 +36,8 @@ class Server:
 class ServerStats:
     """A server's memory, and the shares of time that it was busy and compiling since they were last read."""
 
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, context: ProcessContext, tracer: Tracer) -> None:
+        self._context = context
         self._tracer = tracer
         self._read_at, self._before = time.perf_counter(), dict(tracer.seconds)
 
@@ -43,7 +46,10 @@ class ServerStats:
         shares = {name: (seconds[name] - self._before[name]) / (now - self._read_at) for name in seconds}
         self._read_at, self._before = now, seconds
         pages = int(Path("/proc/self/statm").read_text().split()[1])
+        shards = [service for service in list(self._context.services.values()) if isinstance(service, Shard)]
+        keyed = total_counts(key_counts(shard.store) for shard in shards)
         return {
+            **({"keyed": keyed} if keyed else {}),
             "busy": min(1.0, shares["compute"] + shares["compiling"]),
             "compiling": min(1.0, shares["compiling"]),
             "memory_bytes": pages * resource.getpagesize(),
@@ -55,7 +61,7 @@ def serve(settings: Settings) -> None:
     done = threading.Event()
 
     def keep_reporting(tracer: Tracer) -> None:
-        stats = ServerStats(tracer)
+        stats = ServerStats(context, tracer)
         while not done.wait(_REPORT_SECONDS):
             report.progress(stats.read())
             tracer.flush()

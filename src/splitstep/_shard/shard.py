@@ -9,7 +9,7 @@ import contextlib
 import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -27,6 +27,7 @@ from splitstep._spec.layout import Partition
 from splitstep._spec.messages import Commit, Partials, Pull, Pulled, Push
 from splitstep._spec.model import ModelSpec
 from splitstep._tables.gradients import weighted_sum
+from splitstep._tables.keyed import access
 from splitstep._tables.rule import UpdateRule
 from splitstep._tables.store import Store
 
@@ -127,6 +128,8 @@ class Shard:
             for (rank, sequence), scale in commit.pushes
         ]
         gradients = weighted_sum(terms, store.partitions, self._sums)
+        if store.keyed:
+            gradients = access.commit(store, gradients, commit.update.counts)
         # To a lazy optimizer, a table that a step leaves out has no rows, where a dense param has zeros.
         if unused := commit.tables.difference(gradients).intersection(store.partitions):
             gradients = {**gradients, **{param: no_rows(spec.model.params[param]) for param in unused}}
@@ -162,9 +165,7 @@ class Shard:
         for param, now in _read(self.store, wanted).items():
             gradient, then = push.gradients[param], push.taken_at[param]
             if isinstance(gradient, Rows):
-                gradients[param] = Rows(
-                    gradient.ids, corrected(gradient.values, now, then.values), gradient.bound
-                )
+                gradients[param] = replace(gradient, values=corrected(gradient.values, now, then.values))
             else:
                 gradients[param] = corrected(gradient, now, np.asarray(then))
         return gradients
@@ -195,5 +196,5 @@ def _read(store: Store, wanted: Mapping[int, NDArray | slice | None]) -> dict[in
             by_id[number] = rows, values[number]
         else:
             values[number] = store.read(number, rows)
-    store.gather(by_id)
+    access.gather(store, by_id)
     return values

@@ -52,6 +52,7 @@ class Rows:
     ids: NDArray
     values: NDArray
     bound: int = 0  # How many rows batches of this shape could touch. Unlike the count, it is steady.
+    counts: NDArray | None = None  # If the ids are keys: how often each has occurred, as uint32.
 
 
 Gradient = Rows | Array  # Some rows of a partition, or all of it.

@@ -4,8 +4,9 @@ A keyed table stores its rows by 64-bit key, not by row number. Inside splitstep
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any, NamedTuple, final
 
@@ -74,6 +75,8 @@ class KeyedSpec:
     path: str  # With `seed` and the key, it decides a start value.
     mean: float
     std: float
+    # By path, the number that each of its optimizer's arrays starts as, or `None` for a copy of the row.
+    opt_state: Mapping[str, float | None] = field(default_factory=dict)
 
     @staticmethod
     def of(settings: Keyed, path: str, seed: int, declared: NDArray) -> "KeyedSpec":
@@ -81,14 +84,17 @@ class KeyedSpec:
         sample = declared[:SAMPLED_ROWS].astype(np.float64)
         if not np.isfinite(sample).all():
             raise ValueError(f"The keyed table {path} is declared with values that are not finite.")
-        return KeyedSpec(
-            int(settings.admit),
-            None if settings.expire is None else int(settings.expire),
-            None if settings.padding is None else (int(settings.padding) + 2**63) % 2**64 - 2**63,
-            seed,
-            path,
-            float(np.float32(sample.mean())),
-            float(np.float32(sample.std() if settings.std is None else settings.std)),
+        mean, std = (float(np.float32(value)) for value in (sample.mean(), sample.std()))
+        return KeyedSpec(1, None, None, seed, path, mean, std).with_settings(settings)
+
+    def with_settings(self, settings: Keyed) -> "KeyedSpec":
+        """Returns this table under a user's settings, as when a job resumes with others than it saved."""
+        return replace(
+            self,
+            admit=int(settings.admit),
+            expire=None if settings.expire is None else int(settings.expire),
+            padding=None if settings.padding is None else (int(settings.padding) + 2**63) % 2**64 - 2**63,
+            std=self.std if settings.std is None else float(np.float32(settings.std)),
         )
 
 
@@ -108,6 +114,19 @@ def choose_keyed(keyed: KeyedOption, params: Sequence[ArraySpec]) -> dict[int, K
         if not (param.shape and param.size and param.inexact) or param.dtype.kind == "c":
             raise ValueError(f"keyed lists {param.path}, which is {param}. A keyed table has rows of floats.")
     return chosen
+
+
+def total_counts(shards: Iterable[Mapping[str, Mapping[str, int]]]) -> dict[str, dict[str, int]]:
+    """Adds up several shards' figures for each keyed table."""
+    totals: dict[str, Counter[str]] = {}
+    for tables in shards:
+        for path, counts in tables.items():
+            totals.setdefault(path, Counter()).update(counts)
+    return {path: dict(counts) for path, counts in totals.items()}
+
+
+def describe_counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in counts.items())
 
 
 def shard_of(keys: NDArray, shards: int) -> NDArray:

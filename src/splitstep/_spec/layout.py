@@ -2,6 +2,7 @@
 
 A large param is mod-partitioned: partition j of k holds rows j, j + k, j + 2k and so on. That keeps traffic
 even when ids are sorted by frequency. Servers are shards 0, 1, ...; the one inside each trainer comes last.
+A keyed table is on every server, and `shard_of` says which has a key.
 """
 
 import math
@@ -11,8 +12,9 @@ from functools import cached_property
 from typing import Any
 
 from splitstep._spec.arrays import ArraySpec
+from splitstep._spec.keyed import SAMPLED_ROWS
 from splitstep._spec.model import ModelSpec
-from splitstep._spec.strategies import AllReduce, Hybrid, Strategy
+from splitstep._spec.strategies import AllReduce, Geo, Hybrid, Strategy
 
 SMALLEST_PARTITION = 8192  # elements
 
@@ -45,6 +47,21 @@ class Partition:
     def selector(self) -> Any:
         """The index that selects this partition from the whole array."""
         return slice(self.index, None, self.count) if self.count > 1 else ...
+
+
+@dataclass(frozen=True)
+class KeyedPartition(Partition):
+    """A shard's part of a keyed array, whose rows are slots. At first they hold the first declared rows."""
+
+    slots: int = 0
+
+    @cached_property
+    def rows(self) -> int:
+        return self.slots
+
+    @cached_property
+    def selector(self) -> Any:
+        return slice(self.slots)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +99,9 @@ class Layout:
             if (param := self.model.owner(number)) is None:
                 for held in partitions:
                     held[number] = Partition(array)
+            elif param in self.model.keyed:
+                for shard in self.places[param]:
+                    partitions[shard][number] = KeyedPartition(array, slots=min(array.rows, SAMPLED_ROWS))
             else:
                 for index, shard in enumerate(self.places[param]):
                     partitions[shard][number] = Partition(array, index, len(self.places[param]))
@@ -100,6 +120,11 @@ class Layout:
 
 def place(model: ModelSpec, strategy: Strategy, servers: int, dense: Collection[int] = ()) -> Layout:
     """The layout that a strategy asks for. `dense` are the params that the loss is known to use whole."""
+    if model.keyed and isinstance(strategy, Geo):
+        raise ValueError(
+            f"params{model.params[min(model.keyed)].path} is keyed, and under Geo each trainer would admit "
+            "and expire keys of its own. Use Servers, with staleness if trainers should not wait."
+        )
     layout = lay_out(model, 0 if isinstance(strategy, AllReduce) else servers)
     return layout.with_local(set(dense) & set(model.trained)) if isinstance(strategy, Hybrid) else layout
 
@@ -119,6 +144,7 @@ def lay_out(model: ModelSpec, servers: int) -> Layout:
         else 1
         for param, array in enumerate(params)
     ]
+    counts = [servers if param in model.keyed else count for param, count in enumerate(counts)]
     loads = [0.0] * servers
     places: list[tuple[int, ...]] = [()] * len(params)
     for param in sorted(range(len(params)), key=lambda param: -nbytes[param] / counts[param]):

@@ -1,9 +1,11 @@
 """What the engine knows of a model, whichever framework it is written in."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from splitstep._spec.arrays import ArraySpec
+from splitstep._spec.keyed import Keyed
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class ModelSpec:
     opt_state: tuple[ArraySpec, ...]
     homes: tuple[Home, ...]  # Of each array of `opt_state`.
     divisible: frozenset[int]  # The params whose rows the optimizer can update on different shards.
+    keyed: Mapping[int, Keyed] = field(default_factory=dict, hash=False)  # By param.
+    copies: frozenset[int] = frozenset()  # Of keyed tables' state, the arrays that start as their param does.
 
     @cached_property
     def arrays(self) -> tuple[ArraySpec, ...]:
@@ -35,6 +39,16 @@ class ModelSpec:
     @cached_property
     def trained(self) -> list[int]:
         return [param for param, array in enumerate(self.params) if array.inexact]
+
+    @cached_property
+    def keyed_by(self) -> dict[int, int]:
+        """The keyed table of each array whose rows have keys: the table itself, and its optimizer state."""
+        owners = ((number, self.owner(number)) for number in range(len(self.arrays)))
+        return {number: param for number, param in owners if param is not None and param in self.keyed}
+
+    def columns(self, param: int) -> list[int]:
+        """The arrays that have a keyed table's keys, beginning with the table."""
+        return [number for number, owner in self.keyed_by.items() if owner == param]
 
     def owner(self, number: int) -> int | None:
         """The param that an array lives beside, or `None` if every shard has a copy of it."""

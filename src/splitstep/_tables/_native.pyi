@@ -87,12 +87,49 @@ def merge_rows(
     """
 
 def partition_ids(
-    ids: NDArray, tables: NDArray, distinct: NDArray, positions: NDArray, /
+    ids: NDArray,
+    tables: NDArray,
+    distinct: NDArray,
+    positions: NDArray,
+    /,
+    counts: NDArray | None = None,
+    unread: NDArray | None = None,
 ) -> tuple[int, list[int]]:
     """Finds the distinct ids of tables, each an int64 (count of ids, rows, partitions). See `native/ids.h`.
 
     Returns the position of the first id out of range or -1, and where each partition's ids end.
     """
+
+@final
+class Reservation:
+    """Addresses for up to `limit` bytes, which take memory only as they are written."""
+
+    def __init__(self, limit: int, /) -> None: ...
+    def grow(self, nbytes: int, /) -> NDArray:
+        """The first bytes, which never move. Raises `MemoryError` if they cannot be had."""
+
+@final
+class KeySnapshot: ...
+
+@final
+class KeyMap:
+    """The slots, counts and ages of a keyed table's keys. `native/key_map.h` describes the methods."""
+
+    def __init__(
+        self, admit: int, expire: int | None, padding: int | None, most_keys: int, step: int, /
+    ) -> None: ...
+    def find(self, keys: NDArray, slots: NDArray, missing: NDArray, /) -> int: ...
+    def touch(
+        self, keys: NDArray, counts: NDArray, step: int, slots: NDArray, admitted: NDArray, /
+    ) -> int: ...
+    def advance(self, step: int, /) -> None: ...
+    def load(self, entries: NDArray, candidates: bool, slots: NDArray, /) -> None: ...
+    def snapshot(self, candidates: bool, since: int, changed: NDArray, /) -> KeySnapshot: ...
+    def read(self, candidates: bool, snapshot: KeySnapshot, /) -> NDArray: ...
+    def stats(self) -> tuple[int, int, int, int, int, int]: ...
+
+def draw_start_values(seed: int, mean: float, std: float, keys: NDArray, out: NDArray, /) -> None:
+    """Fills the float32 `out` with a row of normal draws for each key."""
 
 def threads() -> int: ...
 def set_threads(threads: int, /) -> None: ...

@@ -1,13 +1,15 @@
 """Summing the trainers' gradients: always in the order given, and in float32 or wider."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
 
 from splitstep._spec.arrays import Array, Gradient, Gradients, NDArray, Rows, Scratch, aligned_zeros
-from splitstep._spec.layout import Partition
+from splitstep._spec.layout import KeyedPartition, Partition
 from splitstep._tables import _native
+from splitstep._tables.ids import distinct_keys
 
 _SUMMED = frozenset(map(np.dtype, (ml_dtypes.bfloat16, np.float16, np.float32, np.float64)))
 
@@ -23,6 +25,9 @@ def weighted_sum(
     for param in sorted({param for _, given in terms for param in given}):
         own = [(scale, given[param]) for scale, given in terms if param in given]
         partition = partitions[param]
+        if isinstance(partition, KeyedPartition):
+            summed[param] = _sum_by_key(own, param, partition, sums)
+            continue
         if not all(isinstance(gradient, Rows) for _, gradient in own):
             summed[param] = sums.rows(param, partition.array, partition.rows).reshape(partition.shape)
             add_up([(scale, np.asarray(whole(given, partition))) for scale, given in own], summed[param])
@@ -37,6 +42,20 @@ def weighted_sum(
         _narrow(out[:count], total[:count])
         summed[param] = Rows(ids[:count], total[:count], bound)
     return summed
+
+
+def _sum_by_key(terms: Sequence[tuple[float, Rows]], param: int, partition: Partition, sums: Scratch) -> Rows:
+    """Sums a keyed table's rows as those of a numbered table that has only their keys."""
+    keys, positions = distinct_keys(np.concatenate([rows.ids for _, rows in terms]))
+    pieces = np.split(positions, np.cumsum([len(rows.ids) for _, rows in terms])[:-1])
+    counts = np.zeros(len(keys), np.uint32)
+    numbered = []
+    for (scale, rows), piece in zip(terms, pieces, strict=True):
+        counts[piece] += rows.counts
+        numbered.append((scale, {param: Rows(piece, rows.values)}))
+    array = replace(partition.array, shape=(len(keys), *partition.shape[1:]))
+    values = weighted_sum(numbered, {param: Partition(array)}, sums)[param].values
+    return Rows(keys, values, sum(rows.bound for _, rows in terms), counts)
 
 
 def add_up(terms: Sequence[tuple[float, NDArray]], total: NDArray) -> None:

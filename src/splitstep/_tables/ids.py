@@ -1,11 +1,11 @@
 """From a batch's ids to the distinct rows that each shard must give, for all the tables at once.
 
 A table's distinct rows lie in its buffer by partition and then by row, so what goes to or comes from one
-shard is a slice.
+shard is a slice. A keyed table has keys for ids, which within a partition keep the order of the batch.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,8 @@ import numpy as np
 from splitstep._spec.arrays import NDArray
 from splitstep._spec.layout import Layout
 from splitstep._tables import _native
+
+_KEYED = -1  # In place of a table's count of rows.
 
 
 class Part(NamedTuple):
@@ -32,6 +34,9 @@ class UniqueIds:
     positions: NDArray  # Of every id, table after table, within its table's buffer.
     parts: Sequence[Part]
     capacities: Mapping[int, int]  # By table: the most distinct rows that this many ids can have.
+    occurrences: Mapping[int, NDArray] = field(
+        default_factory=dict
+    )  # By keyed table, of each key in its buffer.
 
     @property
     def counts(self) -> dict[int, int]:
@@ -47,28 +52,38 @@ class IdPartitioner:
 
     def __init__(self, layout: Layout, tables: Sequence[tuple[int, int]]) -> None:
         self.layout = layout
-        specs = layout.model.params
+        specs, keyed = layout.model.params, layout.model.keyed
         self._params = [param for param, _ in tables]
-        self._capacities = {param: min(count, specs[param].rows) for param, count in tables}
-        groups = [(count, specs[param].rows, len(layout.places[param])) for param, count in tables]
+        self._capacities = {p: count if p in keyed else min(count, specs[p].rows) for p, count in tables}
+        groups = [
+            (count, _KEYED if p in keyed else specs[p].rows, len(layout.places[p])) for p, count in tables
+        ]
         self._groups = np.array(groups, np.int64).reshape(-1, 3)
-        self._dtype = np.int32 if all(rows < 2**31 for _, rows, _ in groups) else np.int64
+        self._dtype = np.int32 if all(0 <= rows < 2**31 for _, rows, _ in groups) else np.int64
         self._partitions: list[tuple[int, int, int, bool, int]] = []
+        self._keyed: dict[int, slice] = {}  # Where each keyed table's ids are.
         first = 0
         for param, count in tables:
             shards = layout.places[param]
             for shard in shards:
-                partition = layout.partitions[shard][param]
-                bound = min(partition.rows, -(-count // len(shards)))
-                self._partitions.append((param, shard, first, partition.index > 0, bound))
+                bound = -(-count // len(shards))
+                if param not in keyed:
+                    bound = min(bound, layout.partitions[shard][param].rows)
+                self._partitions.append((param, shard, first, shard != shards[0], bound))
+            if param in keyed:
+                self._keyed[param] = slice(first, first + count)
             first += count
 
-    def partition(self, ids: NDArray) -> UniqueIds:
-        """`ids` are all the tables', in order, with -1 where no row is read. Others raise `IndexError`."""
-        if ids.dtype != np.int32:
+    def partition(self, ids: NDArray, unread: NDArray | None = None) -> UniqueIds:
+        """`ids` are all the tables', in order, with -1 where no row is read. Others raise `IndexError`.
+
+        In a keyed table every `int64` is a key, so the mask `unread` says where there is none.
+        """
+        counts = np.empty(len(ids) if self._keyed else 0, np.uint32)
+        if self._keyed or ids.dtype != np.int32:
             ids = ids.astype(np.int64, copy=False)
         distinct, positions = np.empty(len(ids), self._dtype), np.empty(len(ids), np.int32)
-        outside, ends = _native.partition_ids(ids, self._groups, distinct, positions)
+        outside, ends = _native.partition_ids(ids, self._groups, distinct, positions, counts, unread)
         if outside >= 0:
             raise self._out_of_range(outside, ids)
         parts, previous = [], 0
@@ -77,7 +92,9 @@ class IdPartitioner:
             parts.append(
                 Part(param, shard, distinct[first + start : first + stop], slice(start, stop), bound)
             )
-        return UniqueIds(positions, parts, self._capacities)
+        return UniqueIds(
+            positions, parts, self._capacities, {param: counts[span] for param, span in self._keyed.items()}
+        )
 
     def _out_of_range(self, position: int, ids: NDArray) -> IndexError:
         param = self._params[self._groups[:, 0].cumsum().searchsorted(position, "right")]
@@ -86,3 +103,10 @@ class IdPartitioner:
         return IndexError(
             f"The id {ids[position]} is {where} of params{table.path}, which has {table.rows} rows."
         )
+
+
+def distinct_keys(keys: NDArray) -> tuple[NDArray, NDArray]:
+    """The distinct `int64` keys in the order in which they occur, and the position of each key among them."""
+    distinct, positions, counts = (np.empty(len(keys), dtype) for dtype in (np.int64, np.int32, np.uint32))
+    _, (found,) = _native.partition_ids(keys, np.array([[len(keys), _KEYED, 1]]), distinct, positions, counts)
+    return distinct[:found], positions

@@ -68,11 +68,3 @@ class Lag:
         self._hand = stop if elapsed < PERIOD else 0
         ids = np.flatnonzero(self.last_steps[start:stop] - np.uint32(first % 2**32) < PERIOD)
         return (ids + start, first + 2 * PERIOD) if len(ids) else None
-
-    def extend(self, old_rows: int, rows: int) -> None:
-        """Makes room for more rows, which are current."""
-        if rows > len(self.last_steps):
-            grown = np.zeros(max(rows, 2 * len(self.last_steps)), np.uint32)
-            grown[:old_rows] = self.last_steps[:old_rows]
-            self.last_steps = grown
-        self.last_steps[old_rows:rows] = self.history.now % 2**32

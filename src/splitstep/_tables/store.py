@@ -16,11 +16,12 @@ from typing import Any
 import numpy as np
 
 from splitstep._spec.arrays import Array, Gradient, NDArray, Rows, aligned_zeros
-from splitstep._spec.layout import Partition
+from splitstep._spec.layout import KeyedPartition, Partition
 from splitstep._spec.model import ModelSpec
 from splitstep._spec.programs import RowProgram
 from splitstep._tables import _native, lag
 from splitstep._tables._native import History
+from splitstep._tables.keyed.table import KeyedTable
 from splitstep._tables.lag import Lag, Quotient, SavedHistory
 from splitstep._tables.snapshots import LAST_STEPS, SavedLag, Snapshot
 from splitstep._tables.untouched import zero_gradient_step
@@ -34,6 +35,9 @@ class _Table:
     """The arrays that have one param's rows. Any other array is a table by itself."""
 
     numbers: list[int] = field(default_factory=list)
+    most_rows: int = (
+        0  # If it can grow. Its last steps and changes have room for these, so that none is copied.
+    )
     lag: Lag | None = None
     changed: NDArray | None = None  # By row, since the last tracked snapshot. `None` stands for all.
     snapshots: list[weakref.ref[Snapshot]] = field(default_factory=list)
@@ -62,6 +66,7 @@ class Store:
     def __init__(self, model: ModelSpec, partitions: Mapping[int, Partition]) -> None:
         self.model = model
         self.partitions = dict(partitions)
+        self.keyed: dict[int, KeyedTable] = {}  # By param. Only the package `keyed` uses them.
         self._arrays: dict[int, Array] = {}
         self._tables: dict[int, _Table] = {}
         by_param: dict[int, _Table] = defaultdict(_Table)
@@ -165,15 +170,18 @@ class Store:
         table.changed = None
         self._arrays[number] = array
 
+    def renew(self, arrays: Mapping[int, NDArray], most_rows: int) -> None:
+        """Replaces all the arrays of a table with others, which `extend` may take up to `most_rows`."""
+        self._tables.update(dict.fromkeys(arrays, _Table(list(arrays), most_rows)))
+        self.extend(arrays)
+
     def extend(self, longer: Mapping[int, NDArray]) -> None:
-        """Gives all the arrays of a table more rows. Each of `longer` begins with the rows that it had."""
+        """Gives all the arrays of a renewed table more rows. Each of `longer` begins with its old ones."""
         number, array = next(iter(longer.items()))
-        table, old_rows, rows = self._tables[number], len(self._arrays[number]), len(array)
+        if behind := self._tables[number].lag:
+            behind.last_steps[len(self._arrays[number]) : len(array)] = behind.history.now % 2**32
         self._arrays.update(longer)
-        if table.lag:
-            table.lag.extend(old_rows, rows)
-        if table.changed is not None and rows > len(table.changed):
-            table.changed = np.pad(table.changed, (0, rows))
+        self.partitions |= {n: KeyedPartition(self.partitions[n].array, slots=len(array)) for n in longer}
 
     def keep(self, numbers: Collection[int]) -> None:
         """Drops every other partition."""
@@ -204,7 +212,7 @@ class Store:
             snapshots.append(Snapshot(arrays, saved, table.changed if track else None))
             table.snapshots = [*(ref for ref in table.snapshots if ref()), weakref.ref(snapshots[-1])]
             if track:
-                table.changed = np.zeros(snapshots[-1].rows, bool)
+                table.changed = np.zeros(max(snapshots[-1].rows, table.most_rows), bool)
         return snapshots
 
     def restore_lags(self, lags: Iterable[tuple[Sequence[int], SavedHistory, NDArray]]) -> None:
@@ -215,6 +223,9 @@ class Store:
                 histories[id(saved)] = saved, saved.replay()
             table = self._tables[columns[0]]
             table.before_write(None)
+            if table.most_rows:
+                given, last_steps = last_steps, np.zeros(table.most_rows, np.uint32)
+                last_steps[: len(given)] = given
             last_steps = np.require(last_steps, np.uint32, "CAW")
             table.lag = Lag(tuple(columns), saved.quotient, histories[id(saved)][1], last_steps)
 
@@ -261,7 +272,8 @@ class Store:
         if cohort is None:
             return None
         if behind is None:
-            behind = table.lag = Lag(columns, quotient, cohort.history, np.zeros(len(first), np.uint32))
+            last_steps = np.zeros(max(len(first), table.most_rows), np.uint32)
+            behind = table.lag = Lag(columns, quotient, cohort.history, last_steps)
             table.changed = None
         elif overdue := behind.overdue(len(first)):
             table.before_write(overdue[0])

@@ -5,6 +5,7 @@
 #include <string>
 #include <utility>
 
+#include "distinct_keys.h"
 #include "parallel.h"
 
 namespace splitstep {
@@ -103,7 +104,8 @@ void RequireDistinct(const Ids& ids, int64_t limit) {
 }
 
 int64_t PartitionIds(const Matrix& ids, const std::vector<IdGroup>& tables, const Matrix& distinct,
-                     const Matrix& positions, std::vector<int64_t>& ends) {
+                     const Matrix& positions, const Matrix& counts, const Matrix& unread,
+                     std::vector<int64_t>& ends) {
   for (const Matrix* array : {&ids, &distinct}) {
     Require(array->dtype == Dtype::kInt32 || array->dtype == Dtype::kInt64, "Ids must be int32 or int64.");
   }
@@ -113,7 +115,15 @@ int64_t PartitionIds(const Matrix& ids, const std::vector<IdGroup>& tables, cons
   std::vector<int64_t> first_id{0}, first_end{0};
   for (const IdGroup& table : tables) {
     Require(table.count >= 0 && table.count <= ids.size(), "The tables' counts do not add up to the ids.");
-    Require(table.rows >= 0 && table.rows <= INT64_MAX / 2, "A table has from 0 to 2^62 rows.");
+    if (table.rows == IdGroup::kKeyed) {
+      Require(ids.dtype == Dtype::kInt64 && distinct.dtype == Dtype::kInt64, "Keys must be int64.");
+      Require(counts.dtype == Dtype::kUint32 && counts.size() == ids.size(),
+              "Each key needs room for its count.");
+      Require(!unread.data || (unread.item_bytes == 1 && unread.size() == ids.size()),
+              "Each key needs one mark.");
+    } else {
+      Require(table.rows >= 0 && table.rows <= INT64_MAX / 2, "A table has from 0 to 2^62 rows.");
+    }
     Require(table.partitions >= 1 && table.partitions <= 1 << 20, "A table has from 1 to 2^20 partitions.");
     Require(distinct.dtype == Dtype::kInt64 || table.rows <= INT32_MAX, "The table's ids need int64.");
     first_id.push_back(first_id.back() + table.count);
@@ -122,11 +132,17 @@ int64_t PartitionIds(const Matrix& ids, const std::vector<IdGroup>& tables, cons
   Require(first_id.back() == ids.size(), "The tables' counts do not add up to the ids.");
 
   ends.assign(first_end.back(), 0);
-  std::vector<int64_t> outside(tables.size());
+  std::vector<int64_t> outside(tables.size(), -1);
   ParallelFor(tables.size(), 8 * ids.size(), [&](int64_t t) {
+    const int64_t first = first_id[t];
+    if (tables[t].rows == IdGroup::kKeyed) {
+      return PartitionKeys(ids.As<int64_t>() + first, unread.data ? unread.As<uint8_t>() + first : nullptr,
+                           tables[t].count, tables[t].partitions, distinct.As<int64_t>() + first,
+                           counts.As<uint32_t>() + first, positions.As<int32_t>() + first,
+                           &ends[first_end[t]]);
+    }
     WithIntegers(ids, [&](const auto* in) {
       WithIntegers(distinct, [&](auto* out) {
-        const int64_t first = first_id[t];
         outside[t] = PartitionTable(in + first, tables[t], out + first, positions.As<int32_t>() + first,
                                     &ends[first_end[t]]);
       });

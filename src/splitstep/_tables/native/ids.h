@@ -33,6 +33,8 @@ void RequireDistinct(const Ids& ids, int64_t limit);
 
 // A table that is mod-partitioned, and how many of a batch's ids are for it.
 struct IdGroup {
+  static constexpr int64_t kKeyed = -1;  // In place of the rows.
+
   int64_t count, rows, partitions;
 };
 
@@ -42,8 +44,12 @@ struct IdGroup {
 // its partition, go to `distinct` from where its ids begin. `positions` gets each id's place among them, and
 // 0 for -1. `ends` gets, for each partition of each table, where its distinct ids end among the table's.
 //
+// A keyed table's ids are as in PartitionKeys, which takes `counts` and `unread`. Either may be empty
+// otherwise.
+//
 // Returns the position of the first id that is out of range, or -1 if there is none.
 int64_t PartitionIds(const Matrix& ids, const std::vector<IdGroup>& tables, const Matrix& distinct,
-                     const Matrix& positions, std::vector<int64_t>& ends);
+                     const Matrix& positions, const Matrix& counts, const Matrix& unread,
+                     std::vector<int64_t>& ends);
 
 }  // namespace splitstep

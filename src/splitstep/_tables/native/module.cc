@@ -11,6 +11,7 @@
 
 #include "arrays.h"
 #include "ids.h"
+#include "key_module.h"
 #include "moves.h"
 #include "parallel.h"
 #include "passes.h"
@@ -156,14 +157,18 @@ std::vector<int64_t> Merges(const nb::tuple& jobs) {
 }
 
 std::pair<int64_t, std::vector<int64_t>> Partition(nb::handle ids, nb::handle tables, nb::handle distinct,
-                                                   nb::handle positions) {
+                                                   nb::handle positions, nb::handle counts,
+                                                   nb::handle unread) {
   Arrays arrays;
+  const Matrix counted = counts.is_none() ? Matrix{} : arrays.Output(counts);
+  const Matrix skipped = unread.is_none() ? Matrix{} : arrays.Input(unread);
   const Matrix given = arrays.Input(ids), groups = arrays.Input(tables);
   const Matrix found = arrays.Output(distinct), places = arrays.Output(positions);
   Require(groups.dtype == Dtype::kInt64 && groups.width == 3, "Each table needs three int64.");
   const std::vector<IdGroup> own(groups.As<IdGroup>(), groups.As<IdGroup>() + groups.rows);
   std::pair<int64_t, std::vector<int64_t>> result;
-  WithoutGil([&] { result.first = PartitionIds(given, own, found, places, result.second); });
+  WithoutGil(
+      [&] { result.first = PartitionIds(given, own, found, places, counted, skipped, result.second); });
   return result;
 }
 
@@ -222,6 +227,7 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // Daemon threads may still hold programs at exit.
   BindSettings(module);
   BindHistory(module);
+  BindKeys(module);
   nb::class_<Program>(module, "Program")
       .def(nb::init<const std::vector<Program::Instruction>&, const std::vector<int>&>())
       .def("evaluate", &Program::Evaluate);
@@ -233,5 +239,6 @@ NB_MODULE(_native, module) {
   module.def("sum_segments", &SegmentSums);
   module.def("sum_wholes", &WholeSums);
   module.def("merge_rows", &Merges);
-  module.def("partition_ids", &Partition);
+  module.def("partition_ids", &Partition, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg("counts") = nb::none(), nb::arg("unread") = nb::none());
 }

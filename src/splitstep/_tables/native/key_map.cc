@@ -1,0 +1,132 @@
+#include "key_map.h"
+
+#include <algorithm>
+#include <stdexcept>
+#include <thread>
+#include <utility>
+
+namespace splitstep {
+namespace {
+
+constexpr int32_t kAbsent = KeyIndex::kAbsent;
+constexpr size_t kBlock = KeyIndex::kPrefetchBlock;
+
+uint32_t SaturatingSum(uint32_t a, uint32_t b) { return a + std::min(b, UINT32_MAX - a); }
+
+}  // namespace
+
+KeyMap::KeyMap(const KeyMapOptions& options, int32_t step)
+    : options_(options),
+      rows_(options.most_keys, options.expire, step),
+      candidates_(options.most_keys, options.expire, step),
+      step_(step) {}
+
+size_t KeyMap::Find(const int64_t* keys, size_t count, int32_t* slots, int32_t* missing) const {
+  std::lock_guard lock(mutex_);
+  size_t missed = 0;
+  for (size_t i = 0; i < count; ++i) {
+    if (i % kBlock == 0) rows_.index().Prefetch(keys + i, std::min(kBlock, count - i));
+    const int32_t slot = rows_.Find(keys[i]);
+    slots[i] = std::max(slot, 0);
+    missing[missed] = static_cast<int32_t>(i);
+    missed += slot == kAbsent;
+  }
+  return missed;
+}
+
+size_t KeyMap::Touch(const int64_t* keys, const uint32_t* counts, size_t count, int32_t step, int32_t* slots,
+                     int32_t* admitted) {
+  std::lock_guard lock(mutex_);
+  if (step < step_ || step - int64_t{step_} > 1)
+    throw std::invalid_argument("Keys occur in this step or the next.");
+  if (std::find(counts, counts + count, 0u) != counts + count) throw std::invalid_argument("A count is 0.");
+  size_t admissions = 0;
+  for (size_t i = 0; i < count; ++i) {
+    if (i % kBlock == 0) {
+      rows_.index().Prefetch(keys + i, std::min(kBlock, count - i));
+      if (candidates_.live() != 0) candidates_.index().Prefetch(keys + i, std::min(kBlock, count - i));
+    }
+    if ((slots[i] = rows_.Find(keys[i])) != kAbsent) {
+      rows_.Replace(slots[i], {keys[i], step, SaturatingSum(rows_.index().entry(slots[i]).count, counts[i])});
+    } else if (keys[i] != options_.padding && (slots[i] = TouchNew({keys[i], step, counts[i]})) != kAbsent) {
+      admitted[admissions++] = static_cast<int32_t>(i);
+      ++admissions_;
+    }
+  }
+  return admissions;
+}
+
+int32_t KeyMap::TouchNew(KeyEntry entry) {
+  const int32_t waiting = candidates_.live() != 0 ? candidates_.Find(entry.key) : kAbsent;
+  if (waiting != kAbsent) entry.count = SaturatingSum(candidates_.index().entry(waiting).count, entry.count);
+  if (entry.count >= options_.admit) {
+    const int32_t slot = rows_.Insert(entry);
+    if (waiting != kAbsent) candidates_.Erase(waiting);
+    return slot;
+  }
+  if (waiting == kAbsent) {
+    candidates_.Insert(entry);
+  } else {
+    candidates_.Replace(waiting, entry);
+  }
+  return kAbsent;
+}
+
+void KeyMap::Advance(int32_t step) {
+  std::lock_guard lock(mutex_);
+  if (step < step_) throw std::invalid_argument("Steps do not go back.");
+  step_ = step;
+  rows_.Advance(step);
+  candidates_.Advance(step);
+}
+
+void KeyMap::Load(const KeyEntry* entries, size_t count, bool candidates, int32_t* slots) {
+  std::lock_guard lock(mutex_);
+  AgingKeys& keys = candidates ? candidates_ : rows_;
+  for (size_t i = 0; i < count; ++i) {
+    if (i % kBlock == 0) {
+      int64_t ahead[kBlock];
+      const size_t size = std::min(kBlock, count - i);
+      std::transform(entries + i, entries + i + size, ahead, [](const KeyEntry& entry) { return entry.key; });
+      keys.index().Prefetch(ahead, size);
+    }
+    const KeyEntry& entry = entries[i];
+    if (entry.count == 0 || entry.last_seen > step_)
+      throw std::invalid_argument("A key has not occurred yet.");
+    if (entry.key == options_.padding || keys.Expired(entry.last_seen) ||
+        (candidates && rows_.Find(entry.key) != kAbsent)) {
+      slots[i] = kAbsent;
+    } else if ((slots[i] = keys.Find(entry.key)) == kAbsent) {
+      slots[i] = keys.Insert(entry);
+    } else {
+      keys.Replace(slots[i], entry);
+    }
+  }
+}
+
+std::shared_ptr<KeySnapshot> KeyMap::Snapshot(bool candidates, int64_t since, std::vector<bool> wanted) {
+  std::lock_guard lock(mutex_);
+  return (candidates ? candidates_ : rows_).Snapshot(since, std::move(wanted));
+}
+
+std::vector<KeyRecord> KeyMap::Read(bool candidates, KeySnapshot& snapshot) const {
+  std::vector<KeyRecord> records;
+  for (;; std::this_thread::yield()) {  // A mutex is not fair, and a step may be waiting for it.
+    std::lock_guard lock(mutex_);
+    if ((candidates ? candidates_ : rows_).Scan(snapshot)) {
+      records.swap(snapshot.records);
+      break;
+    }
+  }
+  const auto by_key = [](const KeyRecord& a, const KeyRecord& b) { return a.entry.key < b.entry.key; };
+  std::sort(records.begin(), records.end(), by_key);
+  return records;
+}
+
+KeyMapStats KeyMap::stats() const {
+  std::lock_guard lock(mutex_);
+  const auto bytes = static_cast<int64_t>(rows_.index().bytes() + candidates_.index().bytes());
+  return {rows_.live(), candidates_.live(), admissions_, rows_.expiries(), rows_.index().slots(), bytes};
+}
+
+}  // namespace splitstep
