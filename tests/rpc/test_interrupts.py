@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from splitstep import rpc
-from splitstep.rpc._interrupts import Lock
+from splitstep.rpc._interrupts import Condition, Lock
 from splitstep.rpc._threads import Threads
+from tests.rpc import work
 from tests.rpc.cluster import agents, wait_until
 
 
@@ -31,7 +32,8 @@ def test_an_interrupt_cannot_take_an_idle_thread_without_giving_it_the_task():
     threads.close(10)
 
 
-def test_a_signal_never_leaves_a_lock_held():
+@pytest.mark.parametrize("kind", [Lock, Condition])
+def test_a_signal_never_leaves_a_lock_held(kind):
     def interrupt(*_):
         raise KeyboardInterrupt
 
@@ -40,7 +42,7 @@ def test_a_signal_never_leaves_a_lock_held():
             with lock:
                 pass
 
-    lock, previous = Lock(), signal.signal(signal.SIGVTALRM, interrupt)
+    lock, previous = kind(), signal.signal(signal.SIGVTALRM, interrupt)
     try:
         for _ in range(25):
             with pytest.raises(KeyboardInterrupt):
@@ -49,6 +51,44 @@ def test_a_signal_never_leaves_a_lock_held():
             assert not lock._is_owned()
     finally:
         signal.signal(signal.SIGVTALRM, previous)
+
+
+CALLS = {
+    "sync": lambda agent, value: agent.rpc_sync(0, work.echo, (value,)),
+    "async": lambda agent, value: agent.rpc_async(0, work.echo, (value,)).wait(),
+    "remote": lambda agent, value: agent.remote(0, work.echo, (value,)).to_here(),
+}
+
+
+@pytest.mark.parametrize("style", CALLS)
+def test_an_interrupt_anywhere_in_a_first_call_leaves_the_agent_able_to_call_and_shut_down(tmp_path, style):
+    """Python runs signal handlers as a function starts and as a built-in one returns. This tries each."""
+
+    def interrupt(frame, event, _):
+        caller = frame.f_back if event == "call" else frame
+        place = caller.f_code.co_qualname, caller.f_lineno, caller.f_lasti, event
+        watched = caller.f_globals["__name__"].startswith(("splitstep.", "threading"))
+        if watched and event in ("call", "c_return") and place not in tried:
+            tried.append(place)
+            raise KeyboardInterrupt
+
+    array, tried = np.ones(10_000), []
+    while True:
+        count = len(tried)
+        with agents(tmp_path, 1, rpc_timeout=20) as (agent,):
+            sys.setprofile(interrupt)
+            try:
+                CALLS[style](agent, array)
+                assert len(tried) == count, f"swallowed at {tried[-1]}"
+                break
+            except KeyboardInterrupt:
+                pass
+            finally:
+                sys.setprofile(None)
+            print("interrupted at", tried[-1])
+            assert CALLS[style](agent, array).sum() == array.size
+            agent.shutdown(timeout=20)
+    assert count > 30
 
 
 @pytest.mark.parametrize("transport", ["auto", "tcp"])

@@ -2,13 +2,15 @@
 
 Python runs a signal handler in whatever Python code the main thread enters next, and discards what a
 `__del__` method or a weak reference's callback raises. So the finalizers here run C functions only.
+The standard `Condition` and `Event` take and release their locks in Python code, and so can be left held.
 """
 
 import _thread
 import operator
 import sys
+import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -51,6 +53,19 @@ class WeakValues(Generic[K, V]):
                 del self._references[reference.key]
 
 
+class WeakList(Generic[V]):
+    """Objects that it does not keep alive. Any thread may add to it or iterate over it, with no lock."""
+
+    def __init__(self) -> None:
+        self._table: WeakValues[object, V] = WeakValues()
+
+    def add(self, value: V) -> None:
+        self._table.add(object(), value)
+
+    def __iter__(self) -> Iterator[V]:
+        return iter(self._table.values())
+
+
 if sys.version_info >= (3, 14):
 
     class Lock(_thread.RLock):
@@ -72,3 +87,29 @@ if sys.version_info >= (3, 14):
 
 else:
     Lock = _thread.RLock
+
+
+class Condition(threading.Condition):
+    """A condition variable whose `with` goes straight to its lock."""
+
+    __enter__: Any = property(operator.attrgetter("lock.__enter__"))
+    __exit__: Any = property(operator.attrgetter("lock.__exit__"))
+
+    def __init__(self) -> None:
+        self.lock = Lock()
+        super().__init__(self.lock)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        try:
+            return super().wait(timeout)
+        finally:
+            if not self.lock._is_owned():  # type: ignore[attr-defined]
+                self.lock.acquire()  # Or the block's end would raise an error in place of the interrupt.
+
+
+class Event(threading.Event):
+    """An event that an interrupted `set` or `wait` leaves usable."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._cond = Condition()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from ._interrupts import Lock
+from ._interrupts import Event, Lock
 
 log = logging.getLogger("splitstep.rpc")
 
@@ -41,6 +41,7 @@ class Threads:
             inbox: SimpleQueue[_Task | None] = SimpleQueue()
             inbox.put((function, args))
             thread = threading.Thread(target=self._work, args=(inbox,), name=self._name, daemon=True)
+            vars(thread)["_started"] = Event()  # If `start` left its own locked, the thread would never run.
             thread.start()
             self._all.add(thread)
 

@@ -29,6 +29,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from splitstep.rpc import Future, RpcTimeoutError
+from splitstep.rpc._interrupts import Condition
 from splitstep.rpc._rref import DefaultAgent
 
 from . import _gradients
@@ -112,7 +113,7 @@ class Pass:
         self._owed: collections.Counter[str] = collections.Counter()  # Gradients yet to come for each worker.
         self._outbox: dict[str, dict[int, Tensor | None]] = {}
         self._taken: dict[Tensor, Tensor] = {}
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._inbox: dict[int, Tensor | None] = {}
         self._started = False
         self._unanswered = 0

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 
 from splitstep.rpc import WorkerLostError
+from splitstep.rpc._interrupts import Lock
 from splitstep.rpc._rref import DefaultAgent
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ class Context:
         self.copies: dict[Tensor, Origin] = {}  # Parameters that arrived. They stay leaves.
         self.passes: dict[int, Pass] = {}
         self.gradients: dict[Tensor, Tensor] = {}
-        self.lock = threading.Lock()  # Of the gradients.
+        self.lock = Lock()  # Of the gradients.
 
 
 class _Thread(threading.local):
@@ -73,7 +74,7 @@ class Contexts:
         self.name = name
         self.live: dict[int, Context] = {}
         self._released: collections.OrderedDict[int, None] = collections.OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = Lock()
         # A random start keeps ids apart from those of an earlier worker with this rank.
         self._ids = itertools.count(rank << _SERIAL_BITS | secrets.randbits(_SERIAL_BITS - 1))
 

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -10,6 +9,7 @@ from torch.futures import Future
 from torch.futures import collect_all as _collect_all
 
 from splitstep import rpc
+from splitstep.rpc._interrupts import Lock
 from splitstep.rpc._serialization.failure import decompose, recompose
 
 from . import _modes
@@ -64,7 +64,7 @@ def collect_all(futures: list[Future[Any]]) -> Future[list[Future[Any]]]:
     """
     if not any(isinstance(future, _CallFuture) for future in futures):
         return _collect_all(futures)
-    futures, collected, lock = list(futures), _CallFuture(), threading.Lock()
+    futures, collected, lock = list(futures), _CallFuture(), Lock()
     waiting = len(futures)
 
     def count(future: Future[Any]) -> None:

@@ -1,18 +1,18 @@
 """An all-gather of Python objects over RPC, which libraries use as their barrier."""
 
 import collections
-import threading
 from collections.abc import Iterable
 from typing import Any
 
 from splitstep.rpc import Future
 from splitstep.rpc._agent import Agent, Deferred, current_agent
+from splitstep.rpc._interrupts import Lock
 from splitstep.rpc._options import UNSET_TIMEOUT
 from splitstep.rpc._rref import DefaultAgent
 
 Key = tuple[tuple[str, ...], int]  # Who takes part, and how many gathers they have made before.
 
-_lock = threading.RLock()
+_lock = Lock()
 
 
 class _Gathers:

@@ -2,21 +2,22 @@
 
 import collections
 import contextlib
-import weakref
 from collections.abc import Container, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from splitstep.rpc._interrupts import WeakList
+
 from ._contexts import Context
 
 _storage_users = getattr(torch._C, "_storage_Use_Count", None)  # Older CPU builds lack it.
-_data_parallel: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+_data_parallel: WeakList[DistributedDataParallel] = WeakList()
 
 
 def _note_data_parallel(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if isinstance(parent, DistributedDataParallel):
+    if isinstance(parent, DistributedDataParallel) and parent not in _data_parallel:
         _data_parallel.add(parent)
 
 
@@ -31,7 +32,7 @@ def lent_to_ddp(context: Context, leaves: Container[Tensor]) -> Iterator[Contain
     That is where DDP reads and averages them, also for parameters that only other ranks used.
     """
     own: dict[Tensor, Tensor | None] = {}
-    for module in list(_data_parallel):
+    for module in _data_parallel:
         parameters = list(module.parameters())
         if any(parameter in leaves for parameter in parameters):
             own |= {parameter: parameter.grad for parameter in parameters}

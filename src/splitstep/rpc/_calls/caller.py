@@ -8,7 +8,6 @@ import collections
 import itertools
 import math
 import pickle
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +15,7 @@ from typing import Any
 from splitstep.rpc._errors import RefusedError, RpcTimeoutError
 from splitstep.rpc._future import Future
 from splitstep.rpc._hooks import Hooks
+from splitstep.rpc._interrupts import Condition, Event
 from splitstep.rpc._membership.group import Group
 from splitstep.rpc._membership.peer import Peer
 from splitstep.rpc._serialization.flat import MARK, load_result
@@ -59,9 +59,9 @@ class Caller:
         self._active: dict[int, Peer] = {}  # Calls that are not over, or whose callbacks are running.
         self._made = 0
         self._draining = 0
-        self._drained = threading.Condition()
+        self._drained = Condition()
         self._alarm = math.inf
-        self._alarm_moved = threading.Event()
+        self._alarm_moved = Event()
         self._stranded: list[tuple[Peer, list[Any]]] = []
 
     def call(self, peer: Peer, request: Request, limit: float, claim: Any = None) -> Any:
@@ -109,7 +109,9 @@ class Caller:
                 peer.disconnect()
             return self._decode(reply, peer, request[0])
         finally:
-            self._retire(number)
+            del self._active[number]  # Before any call, at which an interrupt could come.
+            if self._draining:
+                self._retire(number)
 
     def start(
         self,
@@ -136,9 +138,9 @@ class Caller:
                 raise
             self._finish(call, None, error)
             return call
-        if claim is not None:
-            kept.append(claim)
         try:
+            if claim is not None:
+                kept.append(claim)
             self._pending[number] = call
             if call.deadline < self._alarm:
                 self._alarm = call.deadline
@@ -253,13 +255,9 @@ class Caller:
         """Keep a copy of a request until the pipeline is dialled. Return the pipeline if it just has been."""
         with peer.lock:
             if peer.pipeline is None and not peer.gone:
-                if not peer.dialling:
-                    peer.dialling = True
-                    try:
-                        self._threads.run(self._run_pipeline, peer)
-                    except RuntimeError:
-                        peer.dialling = False
-                        raise
+                if peer.dialler is None:
+                    self._threads.run(self._run_pipeline, peer, dialler := object())
+                    peer.dialler = dialler
                 peer.unsent.append((*frame[:4], [buffer.copy() for buffer in frame[4]]))
                 peer.unsent_bytes += len(frame[3]) + sum(buffer.size for buffer in frame[4])
             return peer.pipeline
@@ -332,13 +330,16 @@ class Caller:
             with self._drained:
                 self._drained.notify_all()
 
-    def _run_pipeline(self, peer: Peer) -> None:
+    def _run_pipeline(self, peer: Peer, dialler: object) -> None:
+        with peer.lock:
+            if peer.dialler is not dialler:  # The call that started this was interrupted.
+                return
         try:
             channel = peer.dial(self._network, self._group.me.uid, True, math.inf)
         except Exception as error:  # It may be this worker's trouble, so later calls try again.
             with peer.lock:
                 frames, peer.unsent = peer.unsent, collections.deque()
-                peer.unsent_bytes, peer.dialling = 0, False
+                peer.unsent_bytes, peer.dialler = 0, None
             problem = f"Cannot open a connection to {peer.info.name!r}: {error}"
             for frame in frames:
                 self.reject(frame, self._lost(peer) if peer.gone else RuntimeError(problem))

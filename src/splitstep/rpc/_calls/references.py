@@ -5,14 +5,13 @@ Notes go to each peer in numbered batches, one batch at a time, so a lost or rep
 
 import functools
 import itertools
-import threading
 import time
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any
 
 from splitstep.rpc._future import Future
-from splitstep.rpc._interrupts import Finalized, Lock, WeakValues
+from splitstep.rpc._interrupts import Condition, Finalized, WeakValues
 from splitstep.rpc._membership.group import Group
 from splitstep.rpc._membership.peer import Peer
 from splitstep.rpc._options import WorkerInfo
@@ -56,11 +55,11 @@ class References:
         self._group = group
         self._me = group.me.uid
         self._post = post
-        self._lock = Lock()
+        self._confirmed = Condition()
+        self._lock = self._confirmed.lock
         self._serials = itertools.count()
         self._slots: WeakValues[Id, OwnedValue] = WeakValues()
         self._counter = RefCounter(self._slot, self._members)
-        self._confirmed = threading.Condition(self._lock)
         self._mailbox: SimpleQueue[Mail | None] = SimpleQueue()
         self._batches_seen: dict[int, int] = {}
         self.closed = False

@@ -6,12 +6,12 @@ goodbye is lost, and nothing more is accepted from it.
 
 import math
 import operator
-import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 from splitstep.rpc._errors import RpcTimeoutError, WorkerLostError
+from splitstep.rpc._interrupts import Condition
 from splitstep.rpc._options import WorkerInfo
 from splitstep.rpc._threads import Threads, seconds_until
 from splitstep.rpc._transport.channel import Channel
@@ -34,7 +34,7 @@ class Group:
     ) -> None:
         self.me = Peer(member, None)
         self.world_size = world_size
-        self.changed = threading.Condition()
+        self.changed = Condition()
         self.members = {member.uid: self.me}
         # Those who have gone stay here until replaced, so that a call to one says what happened.
         self.directory: dict[str | int, Peer] = {member.info.name: self.me, member.info.id: self.me}

@@ -7,10 +7,10 @@ keeps it, and the others compete for it when that one goes.
 
 import contextlib
 import math
-import threading
 import time
 
 from splitstep.rpc._errors import RpcTimeoutError
+from splitstep.rpc._interrupts import Lock
 from splitstep.rpc._threads import seconds_until
 from splitstep.rpc._transport.channel import Channel
 from splitstep.rpc._transport.network import Network
@@ -34,7 +34,7 @@ class RendezvousServer:
         self._network = network
         self._rendezvous = rendezvous
         self._me = group.me.details
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self._hosting = False
         self._joined = False
         self._closed = False

@@ -9,14 +9,12 @@ import contextlib
 import errno
 import pickle
 import socket
-import threading
 import time
-import weakref
 from dataclasses import dataclass
 from typing import Any
 
 from splitstep.rpc._errors import WorkerLostError
-from splitstep.rpc._interrupts import Lock
+from splitstep.rpc._interrupts import Event, Lock, WeakList
 from splitstep.rpc._options import WorkerInfo
 from splitstep.rpc._transport.channel import GROUP, Channel, Frame, MessageStats
 from splitstep.rpc._transport.network import Address, Network
@@ -58,15 +56,14 @@ class Peer:
         self.link = link
         self.gone: str | None = None  # Why it is no longer a member.
         self.closed_to_calls: str | None = None  # Set when it is gone, and before that when it is leaving.
-        self.ended = threading.Event()
+        self.ended = Event()
         self.lock = Lock()
         self.idle: list[Channel] = []
         self.pipeline: Channel | None = None
-        self.dialling = False
+        self.dialler: object = None  # Stands for the task that dials the pipeline, and then reads it.
         self.unsent: collections.deque[Frame] = collections.deque()  # While the pipeline is being dialled.
         self.unsent_bytes = 0
-        self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-        self._sockets_lock = Lock()
+        self._sockets: WeakList[socket.socket] = WeakList()
         if link is not None:
             link.traffic = MessageStats()
             self.track(link.stream.socket)
@@ -81,8 +78,7 @@ class Peer:
 
     def track(self, sock: socket.socket) -> None:
         """Abort this socket when the peer goes."""
-        with self._sockets_lock:
-            self._sockets.add(sock)
+        self._sockets.add(sock)
         if self.gone:
             abort(sock)
 
@@ -116,9 +112,7 @@ class Peer:
                 self.idle.pop(0).close()
 
     def disconnect(self) -> None:
-        with self._sockets_lock:
-            sockets = list(self._sockets)
-        for sock in sockets:
+        for sock in self._sockets:
             abort(sock)
         self.close_idle(float("inf"), 0)
         self.ended.set()

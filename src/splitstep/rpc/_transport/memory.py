@@ -17,7 +17,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from splitstep.rpc._interrupts import Finalized, WeakValues
+from splitstep.rpc._interrupts import Finalized, WeakList
 from splitstep.rpc._threads import Threads, log
 
 Bytes = NDArray[np.uint8]
@@ -139,7 +139,7 @@ class ReceivedSegment(Segment):
         self._view = self.bytes.__array_struct__
         self._state_after_loan = bytearray([_FREE])
         self._end_loan = functools.partial(self.state.__setitem__, slice(None), self._state_after_loan)
-        _received.add(id(self), self)
+        _received.add(self)
         if _forks_under_way:
             self.make_private()
 
@@ -175,13 +175,13 @@ class _Loan(Finalized):
     owner: object
 
 
-_received: WeakValues[int, ReceivedSegment] = WeakValues()
+_received: WeakList[ReceivedSegment] = WeakList()
 _forks_under_way: list[None] = []
 
 
 def _before_fork() -> None:
     _forks_under_way.append(None)
-    for segment in _received.values():
+    for segment in _received:
         segment.make_private()
 
 

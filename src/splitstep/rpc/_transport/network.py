@@ -11,12 +11,11 @@ import ssl
 import struct
 import sys
 import time
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from splitstep.rpc._errors import RefusedError
-from splitstep.rpc._interrupts import Lock
+from splitstep.rpc._interrupts import Lock, WeakList
 from splitstep.rpc._options import SocketBackendOptions
 from splitstep.rpc._threads import Threads, log
 
@@ -141,8 +140,8 @@ class Network:
         self._threads = threads
         self._pool = PrivatePool()
         self._lock = Lock()
-        self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-        self._channels: weakref.WeakSet[Channel] = weakref.WeakSet()
+        self._sockets: WeakList[socket.socket] = WeakList()
+        self._channels: WeakList[Channel] = WeakList()
         self._unauthenticated: dict[socket.socket, None] = {}
         self._closed = False
         self.traffic = MessageStats()
@@ -193,9 +192,7 @@ class Network:
 
     def trim(self) -> None:
         self._pool.trim()
-        with self._lock:
-            channels = list(self._channels)
-        for channel in channels:
+        for channel in self._channels:
             channel.trim()
 
     def close(self) -> None:
@@ -279,6 +276,5 @@ class Network:
         else:
             handshake.greet(stream, self._secret, deadline)
         channel = Channel(stream, self._pool, self.traffic, self._max_bytes)
-        with self._lock:
-            self._channels.add(channel)
+        self._channels.add(channel)
         return channel

@@ -11,11 +11,10 @@ import ssl
 import struct
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from typing import Any
 
-from splitstep.rpc._interrupts import Lock
+from splitstep.rpc._interrupts import Lock, WeakList
 from splitstep.rpc._threads import Threads, log
 
 Part = bytes | memoryview
@@ -37,11 +36,11 @@ _CLOSE_ON_EXEC = int(getattr(socket, "MSG_CMSG_CLOEXEC", 0))
 _ANCILLARY_BYTES = socket.CMSG_SPACE(4)
 
 # A forked child that kept these open would hide its parent's death from the peers.
-closed_on_fork: weakref.WeakSet[Any] = weakref.WeakSet()
+closed_on_fork: WeakList[Any] = WeakList()
 
 
 def _close_inherited() -> None:
-    for resource in list(closed_on_fork):
+    for resource in closed_on_fork:
         resource.close()
 
 
