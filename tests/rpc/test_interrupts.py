@@ -9,17 +9,17 @@ import pytest
 
 from splitstep import rpc
 from splitstep.rpc._interrupts import Condition, Lock
-from splitstep.rpc._threads import Threads
+from splitstep.rpc._threads import ThreadPool
 from tests.rpc import work
 from tests.rpc.cluster import agents, wait_until
 
 
 def test_an_interrupt_cannot_take_an_idle_thread_without_giving_it_the_task():
     def interrupt(frame, event, _):
-        if event == "c_return" and frame.f_code is Threads.run.__code__:
+        if event == "c_return" and frame.f_code is ThreadPool.run.__code__:
             raise KeyboardInterrupt
 
-    threads, ran = Threads("test"), threading.Event()
+    threads, ran = ThreadPool("test"), threading.Event()
     threads.run(int)
     wait_until(lambda: threads._idle)
     sys.setprofile(interrupt)

@@ -28,7 +28,7 @@ class World:
         value = Value()
         self.value = weakref.ref(value)
         self.held = {worker: [] for worker in WORKERS} | {OWNER: [value]}
-        self.ledgers = {worker: RefCounter(self.value_of, lambda: WORKERS) for worker in WORKERS}
+        self.counters = {worker: RefCounter(self.value_of, lambda: WORKERS) for worker in WORKERS}
         self.in_flight = []
         self.forks_made = 0
 
@@ -37,7 +37,7 @@ class World:
         return self.value()
 
     def post(self, sender, mail):
-        if sender in self.ledgers:
+        if sender in self.counters:
             self.in_flight += [(sender, to, note) for to, note in mail]
 
     def holders(self):
@@ -46,30 +46,30 @@ class World:
     def send(self, sender, to):
         self.forks_made += 1
         fork_id = (sender, self.forks_made)
-        self.post(sender, self.ledgers[sender].hold(fork_id, to, self.held[sender][-1]))
+        self.post(sender, self.counters[sender].hold(fork_id, to, self.held[sender][-1]))
         self.post(sender, [(to, ("fork", fork_id))])
 
     def kill(self, worker):
-        del self.ledgers[worker], self.held[worker]
-        self.in_flight += [(worker, other, ("gone",)) for other in self.ledgers]
+        del self.counters[worker], self.held[worker]
+        self.in_flight += [(worker, other, ("gone",)) for other in self.counters]
 
     def deliver(self, index):
         sender, to, note = self.in_flight.pop(index)
-        ledger = self.ledgers.get(to)
-        if ledger is None or sender in ledger.dead:
+        counter = self.counters.get(to)
+        if counter is None or sender in counter.dead:
             return
         if note[0] == "gone":
-            self.post(to, ledger.worker_gone(sender))
+            self.post(to, counter.worker_gone(sender))
         elif note[0] != "fork":
-            self.post(to, ledger.receive(sender, note))
+            self.post(to, counter.receive(sender, note))
         elif to == OWNER:
             self.held[to].append(self.value_of(VALUE))
             self.post(to, [(sender, (DROP, note[1]))])
         else:
             self.held[to].append(Fork(self, to, note[1]))
             if sender != OWNER:
-                self.post(to, ledger.adopt(VALUE, note[1], OWNER, sender, self.held[to][-1]))
-        ledger.ended.clear()
+                self.post(to, counter.adopt(VALUE, note[1], OWNER, sender, self.held[to][-1]))
+        counter.ended.clear()
 
     def check(self):
         assert self.value() is not None or not self.holders(), "freed while a live worker has a reference"
@@ -88,8 +88,8 @@ def test_a_value_is_freed_with_its_last_reference_and_never_earlier(chance):
                 for sender, _, note in world.in_flight
             ]
             world.deliver(chance.choices(range(len(weights)), weights)[0])
-        elif action == "kill" and len(world.ledgers) > 2:
-            world.kill(chance.choice([worker for worker in world.ledgers if worker != OWNER]))
+        elif action == "kill" and len(world.counters) > 2:
+            world.kill(chance.choice([worker for worker in world.counters if worker != OWNER]))
         elif action in ("send", "move", "drop") and world.holders():
             holder = chance.choice(world.holders())
             if action != "drop":
@@ -104,7 +104,7 @@ def test_a_value_is_freed_with_its_last_reference_and_never_earlier(chance):
             world.held[world.holders()[0]].pop()
         world.check()
     assert world.value() is None
-    assert not any(ledger.holds or ledger.unconfirmed for ledger in world.ledgers.values())
+    assert not any(counter.holds or counter.unconfirmed for counter in world.counters.values())
 
 
 def test_a_reference_passed_on_by_a_worker_that_then_dies_keeps_the_value():

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from splitstep import rpc
-from splitstep.rpc._threads import Threads
+from splitstep.rpc._threads import ThreadPool
 from splitstep.rpc._transport import memory
 from tests.rpc import work
 from tests.rpc.cluster import agents, processes, wait_for_no_references, wait_until
@@ -65,7 +65,7 @@ def test_idle_shared_memory_is_returned(monkeypatch):
     pool = memory.SharedPool()
     _, segment, descriptor = pool.take(1 << 20)
     try:
-        segment.write([np.ones(1 << 20, np.uint8)], 1 << 20, Threads("test"))
+        segment.write([np.ones(1 << 20, np.uint8)], 1 << 20, ThreadPool("test"))
         block = memory.ReceivedSegment(descriptor).lend()[: 1 << 20]
         monkeypatch.setattr(memory, "IDLE_SECONDS", 0)
         pool.trim()

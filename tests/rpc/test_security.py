@@ -14,7 +14,7 @@ import pytest
 from splitstep import rpc
 from splitstep.rpc._agent import start_agent
 from splitstep.rpc._errors import RefusedError
-from splitstep.rpc._threads import Threads
+from splitstep.rpc._threads import ThreadPool
 from splitstep.rpc._transport import handshake, network
 from splitstep.rpc._transport.channel import CALL, GROUP, HEADER, Channel, MessageStats
 from splitstep.rpc._transport.memory import PrivatePool
@@ -49,7 +49,7 @@ def stream_of(data):
     with near, far:
         far.sendall(data)
         far.shutdown(socket.SHUT_WR)
-        yield Stream(near, Threads("test"))
+        yield Stream(near, ThreadPool("test"))
 
 
 def mutate(chance, data):
@@ -129,7 +129,7 @@ def test_a_proof_made_for_another_address_is_refused(agent):
             socket.create_connection(proxy.getsockname()) as sock,
             pytest.raises(RefusedError, match="proxy"),
         ):
-            handshake.greet(Stream(sock, Threads("test")), SECRET.encode(), time.monotonic() + 30)
+            handshake.greet(Stream(sock, ThreadPool("test")), SECRET.encode(), time.monotonic() + 30)
         forwarding.result()
 
 
@@ -178,7 +178,7 @@ def test_fuzzed_frames_are_parsed_or_refused():
     frames = [(CALL, 1, b"meta", b"body", [np.arange(70, dtype=np.uint8)] * 2), (CALL, 2, b"", b"small", [])]
     near, far = socket.socketpair()
     with near, far:
-        sender = channel(Stream(near, Threads("test")))
+        sender = channel(Stream(near, ThreadPool("test")))
         for frame in frames:
             sender.send(frame)
         valid = far.recv(1 << 16)

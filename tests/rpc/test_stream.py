@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from splitstep.rpc._threads import Threads
+from splitstep.rpc._threads import ThreadPool
 from splitstep.rpc._transport.stream import Stream
 from tests.rpc import work
 
@@ -33,7 +33,7 @@ def connected(family):
             near = socket.create_connection(listener.getsockname())
             far = listener.accept()[0]
     far.settimeout(30)
-    threads = Threads("test")
+    threads = ThreadPool("test")
     with far, contextlib.closing(Stream(near, threads)) as stream:
         yield stream, far
     threads.close(30)
@@ -93,7 +93,7 @@ def test_an_interrupt_after_any_call_leaves_the_stream_usable(family, write):
         moments = itertools.count()
 
         def interrupt(frame, event, _, moment=moment, moments=moments):
-            ours = frame.f_globals["__name__"] in (Stream.__module__, Threads.__module__)
+            ours = frame.f_globals["__name__"] in (Stream.__module__, ThreadPool.__module__)
             if ours and event in ("call", "c_return") and next(moments) == moment:
                 raise Interrupt
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn, optim
 from torch.testing import assert_close
 
-from splitstep.torch import DistributedOptimizer, RemoteModule, _rows, autograd, rpc
+from splitstep.torch import DistributedOptimizer, RemoteModule, _sparse_adagrad, autograd, rpc
 
 pytestmark = [pytest.mark.usefixtures("group"), pytest.mark.filterwarnings("ignore:Sparse")]
 CLASSES = [c for c in vars(optim).values() if isinstance(c, type) and c is not optim.Optimizer]
@@ -97,12 +97,12 @@ def test_sparse_tables(optimizer_class, settings):
 
 @pytest.mark.parametrize("ids", [[], [4, 4, 1], range(0, 900, 2), range(899, 0, -1)])
 def test_adagrad_by_rows_is_pytorchs(ids, monkeypatch):
-    monkeypatch.setattr(_rows, "_LARGE_BYTES", 1 << 20)
+    monkeypatch.setattr(_sparse_adagrad, "_LARGE_BYTES", 1 << 20)
     generator = torch.Generator().manual_seed(0)
     start, values = (torch.randn(rows, 300, generator=generator) for rows in (900, len(ids)))
     gradient = torch.sparse_coo_tensor(torch.tensor([list(ids)], dtype=int), values, start.shape)
     results = []
-    for step in (_rows.update_tables, optim.Adagrad.step):
+    for step in (_sparse_adagrad.update_tables, optim.Adagrad.step):
         table = nn.Parameter(start.clone())
         optimizer = optim.Adagrad([table], lr=0.1, lr_decay=0.3, initial_accumulator_value=0.1)
         for _ in range(2):

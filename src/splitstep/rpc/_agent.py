@@ -1,4 +1,4 @@
-"""One worker of one group. Several agents may live in a process, and know nothing of each other."""
+"""`Agent`, which is one worker of one RPC group. A process may hold several, and they share nothing."""
 
 import dataclasses
 import functools
@@ -25,7 +25,7 @@ from ._membership.rendezvous import Rendezvous, rendezvous_at
 from ._options import UNSET_TIMEOUT, SocketBackendOptions, WorkerInfo, limit_of
 from ._rref import RRef, creation_error
 from ._serialization.failure import RemoteFailure
-from ._threads import Threads
+from ._threads import ThreadPool
 from ._transport.channel import CREATE, Channel, MessageStats
 from ._transport.network import Network
 
@@ -64,7 +64,7 @@ class Agent:
         self._closing = threading.Lock()
         rendezvous = rendezvous or rendezvous_at(options.init_method)
 
-        self.threads = threads = Threads(f"splitstep-rpc-{name}")
+        self.threads = threads = ThreadPool(f"splitstep-rpc-{name}")
         self._network = network = Network(options, rendezvous.host, threads)
         uid = secrets.randbits(63 - _RANK_BITS) << _RANK_BITS | self.info.id
         member = PeerInfo(self.info, uid, network.open(self._on_connection), options.max_message_bytes)
@@ -86,9 +86,11 @@ class Agent:
             raise
 
     def serve(self) -> None:
+        """Start answering calls. Those that came earlier have waited."""
         self._serving.set()
 
     def limit(self, timeout: float | None) -> float:
+        """Return a call's time limit in seconds: its `timeout`, the default, or infinity."""
         return self._default_limit if timeout is None or timeout == UNSET_TIMEOUT else limit_of(timeout)
 
     def rpc_sync(
@@ -99,6 +101,7 @@ class Agent:
         kwargs: Keywords = None,
         timeout: float | None = UNSET_TIMEOUT,
     ) -> Any:
+        """Run a function on a worker, and return its result."""
         return self.caller.call(self._find(to), _request(func, args, kwargs), self.limit(timeout))
 
     def rpc_async(
@@ -109,6 +112,7 @@ class Agent:
         kwargs: Keywords = None,
         timeout: float | None = UNSET_TIMEOUT,
     ) -> Future[Any]:
+        """Start a function on a worker, and return a future of its result."""
         return self.caller.start(self._find(to), _request(func, args, kwargs), self.limit(timeout))
 
     def remote(
@@ -119,8 +123,9 @@ class Agent:
         kwargs: Keywords = None,
         timeout: float | None = UNSET_TIMEOUT,
     ) -> RRef[Any]:
+        """Start a function on a worker, and return a reference to its result, which stays there."""
         peer, request, limit = self._find(to), _request(func, args, kwargs), self.limit(timeout)
-        claim = self.references.new_slot() if peer is self.group.me else self.references.new_fork(peer)
+        claim = self.references.new_owned() if peer is self.group.me else self.references.new_fork(peer)
         creates = claim.id, claim.fork_id if isinstance(claim, Fork) else None
         rref = self._rref_of(claim, peer.info)
         rref._creation = creation = self.caller.start(peer, request, limit, CREATE, creates, claim)
@@ -128,9 +133,11 @@ class Agent:
         return rref
 
     def get_worker_info(self, name: To | None = None) -> WorkerInfo:
+        """Return the name and rank of a worker, by default this one."""
         return self.info if name is None else self._find(name).info
 
     def get_worker_infos(self) -> list[WorkerInfo]:
+        """Return the group's live workers in order of rank."""
         return sorted((peer.info for peer in list(self.group.members.values())), key=lambda info: info.id)
 
     def on_worker_lost(self, callback: Callable[[WorkerLostError], object]) -> None:
@@ -138,7 +145,7 @@ class Agent:
         self.group.watch(callback)
 
     def traffic(self) -> MessageStats:
-        """Messages and bytes so far, with those in shared memory."""
+        """Return how many messages and bytes calls have moved, those in shared memory too."""
         return dataclasses.replace(self._network.traffic)
 
     def shutdown(self, graceful: bool = True, timeout: float = 0) -> list[WorkerLostError]:
@@ -161,6 +168,7 @@ class Agent:
 
     @staticmethod
     def id_text(identifier: Id) -> str:
+        """Format the id of a value or fork as PyTorch does."""
         return f"GloballyUniqueId(created_on={identifier[0] % (1 << _RANK_BITS)}, local_id={identifier[1]})"
 
     def _find(self, to: To) -> Peer:
@@ -174,7 +182,7 @@ class Agent:
         return rref
 
     def _created(self, creation: Future[Any], claim: OwnedValue | Fork) -> None:
-        """However a creating call fails, its owner learns of it, and so does every user of the value."""
+        """Tell the owner, and so every user of the value, if a `remote` call has failed."""
         if creation._error is not None:
             failure = RemoteFailure.of(creation_error(creation._error), self.info.name)
             if isinstance(claim, OwnedValue):

@@ -108,7 +108,7 @@ def rpc_async(
     kwargs: Keywords = None,
     timeout: float = UNSET_TIMEOUT,
 ) -> Future[Any]:
-    """Like `rpc_sync`, but return a future at once. The arguments have been copied by then."""
+    """Start `func(*args, **kwargs)` on a worker, and return a future. The arguments are copied first."""
     return (DefaultAgent.agent or DefaultAgent.get()).rpc_async(
         to, func, () if args is None else args, kwargs, timeout
     )
@@ -121,17 +121,17 @@ def remote(
     kwargs: Keywords = None,
     timeout: float = UNSET_TIMEOUT,
 ) -> RRef[Any]:
-    """Like `rpc_async`, but leave the result on the worker and return a reference to it."""
+    """Start `func(*args, **kwargs)` on a worker, and return an `RRef` to the result, which stays there."""
     return (DefaultAgent.agent or DefaultAgent.get()).remote(
         to, func, () if args is None else args, kwargs, timeout
     )
 
 
 def get_worker_info(worker_name: str | None = None) -> WorkerInfo:
-    """The name and rank of a worker, by default this one."""
+    """Return the name and rank of a worker, by default this one."""
     return DefaultAgent.get().get_worker_info(worker_name)
 
 
 def get_rpc_timeout() -> float:
-    """The default timeout of calls, in seconds."""
+    """Return the default timeout of calls, in seconds."""
     return DefaultAgent.get().options.rpc_timeout

@@ -1,4 +1,4 @@
-"""The result of a call that has not been waited for."""
+"""`Future`, which holds the result of an asynchronous call."""
 
 import contextlib
 import math
@@ -42,7 +42,7 @@ class Future(Generic[T]):
             del self  # As in `value`.
 
     def value(self) -> T:
-        """Like `wait`, for a future that is done."""
+        """Return the value or raise the error, without waiting. The future must be done."""
         if not self._done:
             raise RuntimeError("The future is not done. Call wait() instead of value().")
         if self._error is None:
@@ -63,7 +63,7 @@ class Future(Generic[T]):
         self._run((callback,))
 
     def then(self, callback: Callable[["Future[T]"], U]) -> "Future[U]":
-        """A future of what `callback(self)` returns or raises, once this one is done."""
+        """Return a future of what `callback(self)` returns or raises, once this one is done."""
         _require_callable(callback)
         chained: Future[U] = Future()
 

@@ -1,4 +1,4 @@
-"""Who a worker is, and how it is configured."""
+"""A worker's name and rank, and the options of each backend."""
 
 import math
 import numbers
@@ -29,7 +29,7 @@ class WorkerInfo:
 
 
 def limit_of(timeout: float, name: str = "timeout") -> float:
-    """A user's timeout in seconds, with infinity for 0."""
+    """Check a user's timeout, and return it in seconds, with infinity for 0."""
     if not isinstance(timeout, float | int | numbers.Real):
         raise TypeError(f"{name} must be a number of seconds, but got {timeout!r}.")
     if not timeout >= 0:

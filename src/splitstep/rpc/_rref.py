@@ -25,7 +25,7 @@ _CONFIRM_SECONDS = 1.0
 
 
 class DefaultAgent:
-    """The agent that `init_rpc` started."""
+    """Holds the agent that `init_rpc` started, if any."""
 
     agent: "Agent | None" = None
 
@@ -50,15 +50,15 @@ class RRef(Reference, Generic[T]):
     def __init__(self, value: T, type_hint: Any = None) -> None:
         self._agent = serving.agent or DefaultAgent.get()
         self._owner = self._agent.info
-        self._claim = self._agent.references.new_slot()
+        self._claim = self._agent.references.new_owned()
         self._claim._settle(value, None)
 
     def owner(self) -> WorkerInfo:
-        """The worker that has the value."""
+        """Return the worker that has the value."""
         return self._owner
 
     def owner_name(self) -> str:
-        """The name of the worker that has the value."""
+        """Return the name of the worker that has the value."""
         return self._owner.name
 
     def is_owner(self) -> bool:
@@ -74,7 +74,7 @@ class RRef(Reference, Generic[T]):
         return self._agent.references.is_confirmed(self._claim, _CONFIRM_SECONDS)
 
     def local_value(self) -> T:
-        """The value itself, on its owner. It waits while the value is being made."""
+        """Return the value itself, on its owner. It waits while the value is being made."""
         if not isinstance(self._claim, OwnedValue):
             raise RuntimeError(
                 f"For {self}, can't call localValue() on user {self._agent.info}. "
@@ -83,7 +83,7 @@ class RRef(Reference, Generic[T]):
         return self._own_value(self._claim, math.inf)
 
     def to_here(self, timeout: float = UNSET_TIMEOUT) -> T:
-        """A copy of the value, or on its owner the value itself. A timeout leaves the RRef usable."""
+        """Return a copy of the value, or on its owner the value itself. A timeout leaves the RRef usable."""
         agent, creation = self._agent, self._creation
         limit = agent.limit(timeout)
         if isinstance(self._claim, OwnedValue):
@@ -103,15 +103,15 @@ class RRef(Reference, Generic[T]):
         return value
 
     def rpc_sync(self, timeout: float = UNSET_TIMEOUT) -> Any:
-        """A proxy: `rref.rpc_sync().method(*args)` returns what the value's method does on the owner."""
+        """Return a proxy whose methods run the value's on the owner: `rref.rpc_sync().method(*args)`."""
         return _Proxy(self, self._agent.rpc_sync, timeout)
 
     def rpc_async(self, timeout: float = UNSET_TIMEOUT) -> Any:
-        """Like `rpc_sync`, but the proxy's methods return futures."""
+        """Return a proxy whose methods start the value's on the owner, and return futures."""
         return _Proxy(self, self._agent.rpc_async, timeout)
 
     def remote(self, timeout: float = UNSET_TIMEOUT) -> Any:
-        """Like `rpc_sync`, but the proxy's methods return RRefs."""
+        """Return a proxy whose methods start the value's on the owner, and return RRefs."""
         return _Proxy(self, self._agent.remote, timeout)
 
     def __repr__(self) -> str:
@@ -126,14 +126,14 @@ class RRef(Reference, Generic[T]):
             "Can not pickle rref in python pickler: an RRef can only travel in a call or a result."
         )
 
-    def _own_value(self, slot: OwnedValue, limit: float) -> T:
-        if not slot._done and not slot._wait(limit):
+    def _own_value(self, owned: OwnedValue, limit: float) -> T:
+        if not owned._done and not owned._wait(limit):
             raise RpcTimeoutError(
                 f"to_here() timed out after {limit:g} s: {self._owner.name!r} is still making the value."
             )
-        if type(slot._value) is RemoteFailure:
-            raise self._agent.hooks.error(slot._value)
-        value: T = slot._value
+        if type(owned._value) is RemoteFailure:
+            raise self._agent.hooks.error(owned._value)
+        value: T = owned._value
         return value
 
     def _find_owner(self, action: str) -> Peer:
@@ -164,21 +164,21 @@ class RRef(Reference, Generic[T]):
 
 
 def creation_error(error: BaseException) -> BaseException:
-    """The one error that users of an RRef see when its creating call ended with `error`."""
+    """Return what users of an RRef see when the `remote` call that made it ended with `error`."""
     if isinstance(error, RpcTimeoutError):
         return RpcTimeoutError(f"RRef creation via remote() timed out. {error}")
     return copy.copy(error)
 
 
 def to_here(target: "RRef[Any] | Id") -> Any:
-    """Runs on the owner. A caller that keeps its fork until the reply need only send the value's id."""
-    slot = target._claim if isinstance(target, RRef) else serving.agent.references.find_slot(target)
-    assert isinstance(slot, OwnedValue)
-    if not slot._done:
-        slot._wait(math.inf)
-    if type(slot._value) is RemoteFailure:
-        raise Relayed(slot._value)
-    return slot._value
+    """Return an RRef's value, on its owner. A caller that keeps its fork meanwhile may send just the id."""
+    owned = target._claim if isinstance(target, RRef) else serving.agent.references.find_owned(target)
+    assert isinstance(owned, OwnedValue)
+    if not owned._done:
+        owned._wait(math.inf)
+    if type(owned._value) is RemoteFailure:
+        raise Relayed(owned._value)
+    return owned._value
 
 
 class _Method:
@@ -197,6 +197,8 @@ class _Method:
 
 
 class _Proxy:
+    """Turns a method call on itself into a remote call of that method of an RRef's value."""
+
     def __init__(self, rref: RRef[Any], call: Callable[..., Any], timeout: float) -> None:
         self.__target = rref, call, timeout
 

@@ -1,4 +1,4 @@
-"""An agent's threads. There is always one more, so no wait can starve another."""
+"""An agent's thread pool. It grows on demand, so that no blocked task can starve another."""
 
 import logging
 import math
@@ -17,11 +17,11 @@ _Task = tuple[Callable[..., object], tuple[Any, ...]]
 
 
 def seconds_until(deadline: float) -> float | None:
-    """The timeout that ends at a `time.monotonic()` deadline, which may be infinite."""
+    """Return the timeout that ends at a `time.monotonic()` deadline, or None if that is infinite."""
     return None if deadline == math.inf else max(0.0, deadline - time.monotonic())
 
 
-class Threads:
+class ThreadPool:
     """Runs each task at once, on an idle thread or a new one."""
 
     def __init__(self, name: str) -> None:
@@ -32,6 +32,7 @@ class Threads:
         self._closed = False
 
     def run(self, function: Callable[..., object], *args: Any) -> None:
+        """Start a task. Raise RuntimeError if the system has no thread to spare."""
         with self._lock:
             if self._idle:
                 idle = self._idle[-1]

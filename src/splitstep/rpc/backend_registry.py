@@ -18,13 +18,15 @@ __all__ = [
 
 
 class BackendValue(NamedTuple):
-    """What makes a backend's options, and what starts it."""
+    """The two functions of a backend: one makes its options, and the other starts it."""
 
     construct_rpc_backend_options_handler: Callable[..., Any]
     init_backend_handler: Callable[..., Any]
 
 
 class _Backends(type):
+    """The metaclass that lets `BackendType` be indexed and iterated as an enum is."""
+
     __members__: dict[str, "BackendType"]
 
     def __getitem__(cls, name: str) -> "BackendType":
@@ -35,7 +37,7 @@ class _Backends(type):
 
 
 class BackendType(metaclass=_Backends):
-    """Like an enum, but `register_backend` adds members. `SOCKET` is the default; `FAULTY` is for tests."""
+    """An RPC backend. `SOCKET` is the default, `FAULTY` is for tests, and `register_backend` adds more."""
 
     SOCKET: "BackendType"
     FAULTY: "BackendType"
@@ -80,7 +82,7 @@ def register_backend(
 def construct_rpc_backend_options(
     backend: BackendType, rpc_timeout: float = DEFAULT_TIMEOUT, init_method: str = "env://", **kwargs: Any
 ) -> Any:
-    """A backend's options, with its defaults for those not given."""
+    """Return a backend's options, with its defaults for those not given."""
     handler = backend.value.construct_rpc_backend_options_handler
     return handler(rpc_timeout=rpc_timeout, init_method=init_method, **kwargs)
 

@@ -2,6 +2,19 @@
 
 Import RPC, distributed autograd, `DistributedOptimizer` and `RemoteModule` from here, or call `install()` to
 put them in place of PyTorch's. docs/pytorch.md is their manual.
+
+| Module | Its job |
+|---|---|
+| `_trainer` | `Trainer`. The rest of this package does not use it |
+| `rpc`, `autograd` | The names of `torch.distributed.rpc` and `torch.distributed.autograd` |
+| `_install`, `__main__`, `_site` | Put this package in the place of PyTorch's |
+| `_backend`, `_options`, `_rendezvous` | Start and stop the agent that stands in for TensorPipe's |
+| `_calls`, `_futures`, `_rref`, `_gather` | Calls, with PyTorch's futures and RRefs, and an all-gather |
+| `_hooks`, `_tensors`, `_modes` | What a call carries: tensors, an autograd context and modes |
+| `_contexts`, `_backward`, `_gradients` | Distributed autograd: contexts, backward passes, gradients |
+| `_optimizer`, `_sparse_adagrad` | `DistributedOptimizer`, and its faster Adagrad for sparse gradients |
+| `_remote_module` | `RemoteModule` |
+| `_unsupported` | The errors for TorchScript and the legacy profiler |
 """
 
 import importlib

@@ -1,4 +1,4 @@
-"""Starting and stopping: the backend that goes by the name of TensorPipe."""
+"""Starts and stops the backend that goes by the name of TensorPipe."""
 
 from typing import Any
 

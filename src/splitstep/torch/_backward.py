@@ -1,15 +1,15 @@
 """A backward pass over several workers.
 
-A tensor that is sent leaves a *gate* in the sender's graph, and has an *arrival* as its history on the
-receiver. A pass has two phases:
+As in PyTorch, a tensor that is sent leaves a *send* node in the sender's graph, and has a *recv* node as its
+history on the receiver. A pass has two phases:
 
-1. Marking. The starter follows arrivals to their gates, worker by worker, until it has found all that its
-   roots depend on. No other gate is waited for, so an unused result holds nothing up.
-2. Running. Each worker runs PyTorch's engine once, from its marked gates. An arrival sends its gradient to
-   its gate, and a gate waits for it. So each node and hook runs once, on its whole gradient.
+1. Marking. The starter follows recv nodes to their send nodes, worker by worker, until it has found all that
+   its roots depend on. No other send node is waited for, so an unused result holds nothing up.
+2. Running. Each worker runs PyTorch's engine once, from its marked send nodes. A recv node passes its
+   gradient to its send node, which waits for it. So each node and hook runs once, on its whole gradient.
 
-Gates run only when nothing else is ready, and the newest first. A gate's gradient depends only on what was
-sent after it, so these waits form no cycle.
+Send nodes run only when nothing else is ready, and the newest first. The gradient of one depends only on what
+was sent after it, so these waits form no cycle.
 
 The first gradient to reach a worker starts its engine, and that call returns when the engine and the calls it
 made have ended. The starter thus learns of the end of all, and of any error.
@@ -36,19 +36,21 @@ from . import _gradients
 from ._calls import call_all
 from ._contexts import Context, Origin, contexts, inside
 
-_ABOVE_GATES = 1 << 56  # The engine runs the ready node with the highest sequence number.
-_ANCHOR = torch.zeros((), device="cpu", requires_grad=True)  # The input that makes an arrival differentiable.
-_gate_numbers = itertools.count()
+_ABOVE_SENDS = 1 << 56  # The engine runs the ready node with the highest sequence number.
+_ANCHOR = torch.zeros((), device="cpu", requires_grad=True)  # It makes a recv node differentiable.
+_send_numbers = itertools.count()
 
 
 class _Running(threading.local):
-    backward_pass: "Pass | None" = None
+    backward_pass: "BackwardPass | None" = None
 
 
 _running = _Running()
 
 
-class _Gate(torch.autograd.Function):
+class _Send(torch.autograd.Function):
+    """A root of the sender's graph, whose gradient comes from the worker that received the tensor."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, number: int) -> Tensor:
         ctx.number, ctx.device = number, tensor.device
@@ -56,12 +58,14 @@ class _Gate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *_: Tensor) -> tuple[Tensor | None, None]:
-        assert _running.backward_pass is not None  # Only a pass has gates among its roots.
+        assert _running.backward_pass is not None  # Only a pass has send nodes among its roots.
         gradient = _running.backward_pass.await_gradient(ctx.number)
         return None if gradient is None else gradient.to(ctx.device), None
 
 
-class _Arrival(torch.autograd.Function):
+class _Recv(torch.autograd.Function):
+    """The history of a received tensor, which passes its gradient back to the sender."""
+
     @staticmethod
     def forward(ctx: Any, anchor: Tensor, boxed: list[Tensor], origin: Origin) -> Tensor:
         ctx.splitstep_origin = origin
@@ -79,26 +83,26 @@ class _Arrival(torch.autograd.Function):
         return None, None, None
 
 
-def add_gate(context: Context, tensor: Tensor) -> int | None:
-    """Record that `tensor` is being sent. Returns the gate's number, or None in inference mode."""
-    number = next(_gate_numbers)
+def add_send_node(context: Context, tensor: Tensor) -> int | None:
+    """Record that `tensor` is being sent. Return its send node's number, or None in inference mode."""
+    number = next(_send_numbers)
     with torch.enable_grad():
-        gate = _Gate.apply(tensor, number)  # type: ignore[no-untyped-call]
-    if gate.grad_fn is None:
+        send = _Send.apply(tensor, number)  # type: ignore[no-untyped-call]
+    if send.grad_fn is None:
         return None
-    gate.grad_fn._set_sequence_nr(number)
-    context.gates[number] = gate
+    send.grad_fn._set_sequence_nr(number)
+    context.sends[number] = send
     return number
 
 
-def add_arrival(tensor: Tensor, origin: Origin) -> Tensor:
-    """The received `tensor`, with a history that leads to its origin."""
+def add_recv_node(tensor: Tensor, origin: Origin) -> Tensor:
+    """Return a received tensor with a history that leads to its origin."""
     with torch.enable_grad():
-        arrived: Tensor = _Arrival.apply(_ANCHOR, [tensor], origin)  # type: ignore[no-untyped-call]
+        arrived: Tensor = _Recv.apply(_ANCHOR, [tensor], origin)  # type: ignore[no-untyped-call]
     return arrived
 
 
-class Pass:
+class BackwardPass:
     """One worker's part of one backward pass."""
 
     def __init__(self, context: Context, pass_id: int, starter: str, retain_graph: bool) -> None:
@@ -143,7 +147,7 @@ class Pass:
         return origins
 
     def receive(self, gradients: dict[int, Tensor | None]) -> None:
-        """Take gradients for gates. The first call runs the pass."""
+        """Take gradients for send nodes. The first call runs the pass."""
         with self._changed:
             self._inbox.update(gradients)
             gradients.clear()  # The caller's frame would keep them for as long as the pass runs.
@@ -161,18 +165,20 @@ class Pass:
                 self._error = None  # Its traceback refers to this pass, and so to the whole graph.
 
     def fail(self, error: BaseException) -> None:
+        """End the pass's waits with an error."""
         with self._changed:
             self._error = self._error or error
             self._changed.notify_all()
 
     def await_gradient(self, number: int) -> Tensor | None:
+        """Post the gradients that are ready, then wait for that of a send node and return it."""
         for worker in list(self._outbox):
             self._post(worker)
         self._wait_for(lambda: number in self._inbox)
         return self._inbox.pop(number)
 
     def send_back(self, origin: Origin, gradient: Tensor | None) -> None:
-        """Gradients for one worker travel together, when they are complete or a gate's turn comes."""
+        """Queue a gradient for its origin. Those for one worker leave together, or before a wait."""
         self._outbox.setdefault(origin.worker, {})[origin.number] = (
             None if gradient is None else gradient.cpu()
         )
@@ -182,14 +188,14 @@ class Pass:
 
     def _run(self) -> None:
         for node in self._nodes:
-            if (number := node._sequence_nr()) < _ABOVE_GATES and not isinstance(node, _Gate._backward_cls):
-                node._set_sequence_nr(number + _ABOVE_GATES)
+            if (number := node._sequence_nr()) < _ABOVE_SENDS and not isinstance(node, _Send._backward_cls):
+                node._set_sequence_nr(number + _ABOVE_SENDS)
         with contextlib.ExitStack() as stack:
             reduced = stack.enter_context(_gradients.lent_to_ddp(self._context, self._leaves))
             for leaf, node in self._leaves.items():
                 hook = functools.partial(self._take, leaf, leaf in reduced)
                 stack.callback(node.register_prehook(hook).remove)
-            # With a thread for each device, a gate could start to wait while other work is still to come.
+            # With a thread for each device, a send node could wait while other work is still to come.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.callback(setattr, _running, "backward_pass", _running.backward_pass)
             _running.backward_pass = self
@@ -241,21 +247,22 @@ class Pass:
 
 
 def run_backward(context: Context, roots: Sequence[Tensor], retain_graph: bool) -> None:
+    """Run a backward pass from `roots` on every worker that they depend on, and wait for its end."""
     agent, here = DefaultAgent.get(), contexts()
     pass_id = here.new_id()
-    mine = context.passes[pass_id] = Pass(context, pass_id, here.name, retain_graph)
+    mine = context.passes[pass_id] = BackwardPass(context, pass_id, here.name, retain_graph)
     others: set[str] = set()
     try:
         origins = mine.mark(roots)
         while origins:
-            gates = collections.defaultdict(list)
+            sends = collections.defaultdict(list)
             for origin in origins:
-                gates[origin.worker].append((origin.context_id, origin.number))
-            origins = mine.mark(_find_gates(gates.pop(here.name, ())))
-            others.update(gates)
+                sends[origin.worker].append((origin.context_id, origin.number))
+            origins = mine.mark(_find_sends(sends.pop(here.name, ())))
+            others.update(sends)
             setting = context.id, pass_id, here.name, retain_graph
             with inside(context):
-                for found in call_all([(worker, _mark, (*setting, gates[worker])) for worker in gates]):
+                for found in call_all([(worker, _mark, (*setting, sends[worker])) for worker in sends]):
                     origins += found
         mine.receive({})
     except BaseException:
@@ -266,10 +273,10 @@ def run_backward(context: Context, roots: Sequence[Tensor], retain_graph: bool) 
         raise
 
 
-def _find_gates(keys: Iterable[tuple[int, int]]) -> list[Tensor]:
+def _find_sends(keys: Iterable[tuple[int, int]]) -> list[Tensor]:
     here = contexts()
     try:
-        return [here.live[context_id].gates[number] for context_id, number in keys]
+        return [here.live[context_id].sends[number] for context_id, number in keys]
     except KeyError:
         raise RuntimeError(
             f"The roots depend on a tensor that {here.name!r} sent in an autograd context which has ended. "
@@ -282,8 +289,8 @@ def _mark(
 ) -> list[Origin]:
     context = contexts().find(context_id)
     if pass_id not in context.passes:
-        context.passes[pass_id] = Pass(context, pass_id, starter, retain_graph)
-    return context.passes[pass_id].mark(_find_gates(keys))
+        context.passes[pass_id] = BackwardPass(context, pass_id, starter, retain_graph)
+    return context.passes[pass_id].mark(_find_sends(keys))
 
 
 def _deliver_gradients(context_id: int, pass_id: int, gradients: dict[int, Tensor | None]) -> None:

@@ -1,4 +1,4 @@
-"""Making calls."""
+"""`rpc_sync`, `rpc_async` and `remote`, with PyTorch's futures."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,7 +40,7 @@ def rpc_async(
     kwargs: Keywords = None,
     timeout: float = UNSET_TIMEOUT,
 ) -> Future[Any]:
-    """Like `rpc_sync`, but return a PyTorch future at once. The arguments have been copied by then."""
+    """Start `func(*args, **kwargs)` on a worker, and return a future. The arguments are copied first."""
     if _profiler_enabled():
         refuse_legacy_profiler()
     return future_of(DefaultAgent.get().rpc_async(to, func, args, kwargs, timeout))
@@ -53,7 +53,7 @@ def remote(
     kwargs: Keywords = None,
     timeout: float = UNSET_TIMEOUT,
 ) -> Any:
-    """Like `rpc_async`, but leave the result on the worker and return an `RRef` to it."""
+    """Start `func(*args, **kwargs)` on a worker, and return an `RRef` to the result, which stays there."""
     if _profiler_enabled():
         refuse_legacy_profiler()
     return DefaultAgent.get().remote(to, func, args, kwargs, timeout)

@@ -18,7 +18,7 @@ from splitstep.rpc._interrupts import Lock
 from splitstep.rpc._rref import DefaultAgent
 
 if TYPE_CHECKING:
-    from ._backward import Pass
+    from ._backward import BackwardPass
 
 _SERIAL_BITS = 48  # The creator's rank is above them.
 _REMEMBERED = 1 << 14  # Released ids, so that a call which its release overtook does not revive a context.
@@ -33,7 +33,7 @@ class Origin(NamedTuple):
 
 
 class Context:
-    """This worker's part of one context."""
+    """This worker's part of one distributed autograd context."""
 
     def __init__(self, context_id: int, creator: str) -> None:
         self.id = context_id
@@ -41,24 +41,26 @@ class Context:
         self.released = False
         self.callers: set[str] = set()
         self.callees: set[str] = set()
-        self.gates: dict[int, Tensor] = {}
+        self.sends: dict[int, Tensor] = {}
         self.copies: dict[Tensor, Origin] = {}  # Parameters that arrived. They stay leaves.
-        self.passes: dict[int, Pass] = {}
+        self.passes: dict[int, BackwardPass] = {}
         self.gradients: dict[Tensor, Tensor] = {}
         self.lock = Lock()  # Of the gradients.
 
 
-class _Thread(threading.local):
+class _CurrentContext(threading.local):
+    """The autograd context that a thread's calls belong to."""
+
     context: Context | None = None
     borrowed = False  # A future's callback continues its call's context, but may open another.
 
 
-this_thread = _Thread()
+this_thread = _CurrentContext()
 
 
 @contextlib.contextmanager
 def inside(context: Context | None, borrowed: bool = False) -> Iterator[None]:
-    """Calls that this thread makes meanwhile belong to `context`."""
+    """Make this thread's calls belong to `context` for the length of a block."""
     outer = this_thread.context, this_thread.borrowed
     this_thread.context, this_thread.borrowed = context, borrowed
     try:
@@ -68,7 +70,7 @@ def inside(context: Context | None, borrowed: bool = False) -> Iterator[None]:
 
 
 class Contexts:
-    """Those of one worker, from `init_rpc` to `shutdown`."""
+    """The autograd contexts on one worker, from `init_rpc` to `shutdown`."""
 
     def __init__(self, name: str, rank: int) -> None:
         self.name = name
@@ -87,7 +89,7 @@ class Contexts:
         return context
 
     def join(self, context_id: int, creator: str, caller: str) -> Context | None:
-        """The context of a call that has arrived, unless it is over."""
+        """Return the context of a call that has arrived, or None if it is over."""
         with self._lock:
             if context_id in self._released:
                 return None
@@ -105,6 +107,7 @@ class Contexts:
         return context
 
     def release(self, context_id: int) -> None:
+        """Free a context here, and on the workers that this one called in it."""
         with self._lock:
             self._released[context_id] = None
             if len(self._released) > _REMEMBERED:
@@ -115,7 +118,7 @@ class Contexts:
         context.released = True  # Before reading the callees: a call adds to them first, then checks this.
         for backward_pass in list(context.passes.values()):
             backward_pass.fail(RuntimeError("The autograd context ended during a backward pass."))
-        for table in (context.gates, context.copies, context.passes, context.gradients):
+        for table in (context.sends, context.copies, context.passes, context.gradients):
             table.clear()
         if (agent := DefaultAgent.agent) is not None:
             with inside(None):
@@ -135,6 +138,7 @@ class Contexts:
 
 
 def contexts() -> Contexts:
+    """Return this worker's autograd contexts."""
     found: Contexts | None = getattr(DefaultAgent.get().hooks, "contexts", None)
     if found is None:
         raise RuntimeError("Distributed autograd needs RPC to be initialized with BackendType.TENSORPIPE.")

@@ -20,6 +20,8 @@ _T = TypeVar("_T")
 
 
 class _CallFuture(Future[Any]):
+    """A PyTorch future that raises a fresh copy of its error each time."""
+
     def set_exception(self, result: Any) -> None:
         # Raising the error itself would tie its traceback, and the frames that hold this future, to C++
         # memory. The cycle collector cannot see there, so they would never be freed.
@@ -28,8 +30,8 @@ class _CallFuture(Future[Any]):
 
 
 def _copy(error: BaseException) -> BaseException:
-    recipe = decompose(error)
-    fresh: BaseException = recompose(*recipe) if isinstance(recipe, tuple) else copy.copy(error)
+    parts = decompose(error)
+    fresh: BaseException = recompose(*parts) if isinstance(parts, tuple) else copy.copy(error)
     return fresh
 
 
@@ -88,7 +90,7 @@ def collect_all(futures: list[Future[Any]]) -> Future[list[Future[Any]]]:
 
 
 def wait_all(futures: list[Future[Any]]) -> list[Any]:
-    """`torch.futures.wait_all`, by way of our `collect_all`."""
+    """Return the results of all the futures, or raise the first error as soon as it comes."""
     return [future.wait() for future in collect_all(futures).wait()]
 
 

@@ -1,4 +1,4 @@
-"""Keeping gradients in a context, as `.grad` keeps them in one process."""
+"""Keeps gradients in an autograd context, as `.grad` keeps them in one process."""
 
 import collections
 import contextlib

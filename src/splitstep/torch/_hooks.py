@@ -16,7 +16,7 @@ from splitstep.rpc._serialization.failure import RemoteFailure
 from splitstep.rpc._serialization.pickling import Reducer
 
 from . import _modes
-from ._backward import add_gate
+from ._backward import add_send_node
 from ._contexts import Context, Contexts, Origin, inside, this_thread
 from ._remote_module import RemoteModule
 from ._rref import RRef
@@ -33,7 +33,7 @@ def _in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
-class _Packer:
+class _TensorReducer:
     """Pickles the tensors of one message."""
 
     def __init__(self, sender: str, context: Context | None, devices: DeviceMap | None) -> None:
@@ -56,7 +56,7 @@ class _Packer:
                 "Move the tensor to the CPU, or call set_device_map on the caller's options."
             )
         origin, context = None, self._context
-        if context is not None and obj.requires_grad and (number := add_gate(context, obj)) is not None:
+        if context is not None and obj.requires_grad and (number := add_send_node(context, obj)) is not None:
             origin = Origin(self._sender, context.id, number)
         return reduce_tensor(obj, device, origin)
 
@@ -70,7 +70,7 @@ class TorchHooks(Hooks):
         self.contexts = Contexts(name, rank)
         self.device_maps = device_maps
         self._info = WorkerInfo(name, rank)
-        self._plain = _Packer(name, None, None)
+        self._plain = _TensorReducer(name, None, None)
 
     def reduce(self, obj: Any) -> Any:
         if isinstance(obj, Tensor):
@@ -102,7 +102,11 @@ class TorchHooks(Hooks):
         if reply and devices:
             devices = {there: here for here, there in devices.items()}
         live = None if context_id is None else self.contexts.live.get(context_id)
-        return _Packer(self._info.name, live, devices).reduce if live or devices or _in_dual_level() else None
+        return (
+            _TensorReducer(self._info.name, live, devices).reduce
+            if live or devices or _in_dual_level()
+            else None
+        )
 
     def serving(self, caller: WorkerInfo, context: Envelope) -> AbstractContextManager[Any]:
         context_id, creator, _, _ = context

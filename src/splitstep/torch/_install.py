@@ -1,4 +1,4 @@
-"""Putting this package in the place of PyTorch's RPC family."""
+"""Puts this package in the place of PyTorch's RPC family."""
 
 import importlib
 import sys

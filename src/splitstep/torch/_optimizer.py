@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 from ._calls import call_all
 from ._contexts import contexts, inside
-from ._rows import update_tables
 from ._rref import RRef
+from ._sparse_adagrad import update_tables
 
 __all__ = ["DistributedOptimizer"]
 
@@ -42,15 +42,18 @@ class DistributedOptimizer:
                 )
             places.setdefault(rref.owner_name(), []).append(index)
         self._count = len(rrefs)
-        self._indices = list(places.values())  # For each part, its parameters' places in `params_rref`.
+        self._indices = list(places.values())  # For each owner, its parameters' places in `params_rref`.
         coupled = _needs_closure(optimizer_class)
-        recipe = None if coupled else (optimizer_class, args, kwargs)
-        self.remote_optimizers: list[RRef[_Part]] = call_all(
-            [(owner, _make_part, ([rrefs[i] for i in indices], recipe)) for owner, indices in places.items()]
+        constructor = None if coupled else (optimizer_class, args, kwargs)
+        self.remote_optimizers: list[RRef[_LocalOptimizer]] = call_all(
+            [
+                (owner, _make_local, ([rrefs[i] for i in indices], constructor))
+                for owner, indices in places.items()
+            ]
         )
         self._coupled: Any = None
         if coupled:
-            self._copies = self._gather(_Part.values)
+            self._copies = self._gather(_LocalOptimizer.values)
             self._coupled = optimizer_class(self._copies, *args, **kwargs)
 
     def step(self, context_id: int, closure: Callable[[], Tensor] | None = None) -> Tensor | None:
@@ -62,7 +65,7 @@ class DistributedOptimizer:
             if self._coupled is not None:
                 return self._step_coupled(context_id, closure)
             loss = None if closure is None else closure()
-            self._on_parts(_Part.step, [context_id] * len(self._indices))
+            self._on_owners(_LocalOptimizer.step, [context_id] * len(self._indices))
         return loss
 
     def set_lr(self, lr: float | Tensor) -> None:
@@ -74,13 +77,13 @@ class DistributedOptimizer:
         if self._coupled is not None:
             _set_lr(self._coupled, rate)
         else:
-            self._on_parts(_Part.set_lr, [rate] * len(self._indices))
+            self._on_owners(_LocalOptimizer.set_lr, [rate] * len(self._indices))
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy on the host of what one optimizer over `params_rref`, in that order, would return."""
+        """Return a copy, on the host, of the state that one optimizer over `params_rref` would have."""
         if self._coupled is not None:
             return copy.deepcopy(dict(self._coupled.state_dict()))
-        parts = self._on_parts(_Part.state_dict)
+        parts = self._on_owners(_LocalOptimizer.state_dict)
         state = {
             indices[local]: value
             for indices, part in zip(self._indices, parts, strict=True)
@@ -105,7 +108,7 @@ class DistributedOptimizer:
             }
             for indices in self._indices
         ]
-        self._on_parts(_Part.load_state_dict, tree_map_only(Tensor, Tensor.cpu, parts))
+        self._on_owners(_LocalOptimizer.load_state_dict, tree_map_only(Tensor, Tensor.cpu, parts))
 
     def _step_coupled(self, context_id: int, closure: Callable[[], Tensor] | None) -> Tensor:
         if closure is None:
@@ -115,29 +118,33 @@ class DistributedOptimizer:
         ids = [context_id] * len(self._indices)
 
         def publish() -> None:
-            self._on_parts(_Part.assign, [[self._copies[i] for i in indices] for indices in self._indices])
+            self._on_owners(
+                _LocalOptimizer.assign, [[self._copies[i] for i in indices] for indices in self._indices]
+            )
 
         def evaluate() -> Tensor:
             publish()
-            self._on_parts(_Part.clear_gradients, ids)
+            self._on_owners(_LocalOptimizer.clear_gradients, ids)
             loss = closure()
-            for local, gradient in zip(self._copies, self._gather(_Part.gradients, ids), strict=True):
+            for local, gradient in zip(
+                self._copies, self._gather(_LocalOptimizer.gradients, ids), strict=True
+            ):
                 local.grad = gradient
             return loss
 
-        for local, value in zip(self._copies, self._gather(_Part.values), strict=True):
+        for local, value in zip(self._copies, self._gather(_LocalOptimizer.values), strict=True):
             local.copy_(value)
         loss: Tensor = self._coupled.step(evaluate)
         publish()
         return loss
 
-    def _on_parts(self, method: Callable[..., Any], arguments: Sequence[Any] | None = None) -> list[Any]:
-        """Call a method of every part, each with its own argument if there are any."""
+    def _on_owners(self, method: Callable[..., Any], arguments: Sequence[Any] | None = None) -> list[Any]:
+        """Call a method of every worker's optimizer, each with its own argument if there are any."""
         return call_all(
             [
                 (
                     part.owner(),
-                    _call_part,
+                    _call_local,
                     (part, method, *(() if arguments is None else (arguments[index],))),
                 )
                 for index, part in enumerate(self.remote_optimizers)
@@ -145,14 +152,14 @@ class DistributedOptimizer:
         )
 
     def _gather(self, method: Callable[..., Any], arguments: Sequence[Any] | None = None) -> list[Any]:
-        """One result for each parameter, in the order of `params_rref`."""
+        """Call a method of every worker's optimizer, and return its results in the order of `params_rref`."""
         found: dict[int, Any] = {}
-        for indices, results in zip(self._indices, self._on_parts(method, arguments), strict=True):
+        for indices, results in zip(self._indices, self._on_owners(method, arguments), strict=True):
             found.update(zip(indices, results, strict=True))
         return [found[index] for index in range(self._count)]
 
 
-class _Part:
+class _LocalOptimizer:
     """The parameters that one worker owns, and their optimizer."""
 
     optimizer: torch.optim.Optimizer
@@ -200,15 +207,15 @@ class _Part:
             contexts().find(context_id).gradients.pop(parameter, None)
 
 
-def _make_part(rrefs: list[RRef[Tensor]], recipe: Any) -> RRef[_Part]:
-    part = _Part([rref.local_value() for rref in rrefs])
-    if recipe is not None:
-        optimizer_class, args, kwargs = recipe
+def _make_local(rrefs: list[RRef[Tensor]], constructor: Any) -> RRef[_LocalOptimizer]:
+    part = _LocalOptimizer([rref.local_value() for rref in rrefs])
+    if constructor is not None:
+        optimizer_class, args, kwargs = constructor
         part.optimizer = optimizer_class(part.parameters, *args, **kwargs)
     return RRef(part)
 
 
-def _call_part(part: RRef[_Part], method: Callable[..., Any], *args: Any) -> Any:
+def _call_local(part: RRef[_LocalOptimizer], method: Callable[..., Any], *args: Any) -> Any:
     with _stepping:
         return method(part.local_value(), *args)
 

@@ -48,7 +48,7 @@ class RemoteModule(nn.Module):
     def init_from_module_rref(
         remote_device: str, module_rref: RRef[nn.Module], _module_interface_cls: Any = None
     ) -> "RemoteModule":
-        """A stand-in for a module that exists already."""
+        """Return a `RemoteModule` for a module that exists already."""
         if _module_interface_cls is not None:
             raise no_torchscript()
         return _stand_in(*_parse(remote_device), module_rref)
@@ -58,18 +58,18 @@ class RemoteModule(nn.Module):
         return rpc_sync(self.module_rref.owner(), _forward, self._request(args, kwargs))
 
     def forward_async(self, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Like `forward`, but return a future at once."""
+        """Start a call of the module, and return a future of its output."""
         return rpc_async(self.module_rref.owner(), _forward, self._request(args, kwargs))
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[nn.Parameter]]:
-        """References to the module's parameters, for a `DistributedOptimizer`."""
+        """Return references to the module's parameters, for a `DistributedOptimizer`."""
         parameters: list[RRef[nn.Parameter]] = rpc_sync(
             self.module_rref.owner(), _parameters, (self.module_rref, recurse)
         )
         return parameters
 
     def get_module_rref(self) -> RRef[nn.Module]:
-        """A reference to the module itself."""
+        """Return a reference to the module itself."""
         return self.module_rref
 
     def train(self, mode: bool = True) -> Self:

@@ -1,4 +1,4 @@
-"""Meeting at an address that a process group, or torchrun, may be using too."""
+"""The rendezvous of a group whose address a process group, or torchrun, may be using too."""
 
 import os
 import socket
@@ -12,12 +12,12 @@ from torch.distributed import DistError, TCPStore  # type: ignore[attr-defined]
 from splitstep.rpc._membership.rendezvous import FileRendezvous, Rendezvous, TcpRendezvous, rendezvous_at
 from splitstep.rpc._transport.network import Address, resolve
 
-_KEY = "splitstep/door"
+_KEY = "splitstep/rendezvous"
 _PATIENCE = timedelta(seconds=10)
 
 
 class StoreRendezvous(Rendezvous):
-    """Rank 0 puts its address in PyTorch's `TCPStore`, which process groups at that port share.
+    """A rendezvous in PyTorch's `TCPStore`, which process groups at that port share.
 
     The store has no authentication, so it holds nothing else: workers still prove the secret to each other.
     """
@@ -76,7 +76,7 @@ class StoreRendezvous(Rendezvous):
 
 
 class _BesideFileStore(FileRendezvous):
-    """A process group's `FileStore` may have the path itself, so this uses others that start with it."""
+    """A rendezvous in files beside a path, since a process group's `FileStore` may have the path itself."""
 
     def __init__(self, path: str, fixed: bool) -> None:
         super().__init__(Path(f"{path}.splitstep"))
@@ -103,6 +103,7 @@ class _BesideFileStore(FileRendezvous):
 
 
 def shared_rendezvous(init_method: str, rank: int, world_size: int | None) -> Rendezvous:
+    """Return the rendezvous for an `init_method` that a process group may share."""
     plain = rendezvous_at(init_method)
     if isinstance(plain, TcpRendezvous):
         return StoreRendezvous(plain.find(), rank, world_size)

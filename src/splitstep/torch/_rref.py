@@ -31,11 +31,11 @@ class RRef(rpc.RRef[T]):
         super().__init__(value)
 
     def rpc_async(self, timeout: float = UNSET_TIMEOUT) -> Any:
-        """Like `rpc_sync`, but the proxy's methods return futures."""
+        """Return a proxy whose methods start the value's on the owner, and return futures."""
         return _Proxy(self, lambda *call: future_of(self._agent.rpc_async(*call)), timeout)
 
     def remote(self, timeout: float = UNSET_TIMEOUT) -> Any:
-        """Like `rpc_sync`, but the proxy's methods return RRefs. A missing method raises at once."""
+        """Return a proxy whose methods start the value's and return RRefs. A missing one raises at once."""
         return _Proxy(self, self._checked_remote, timeout)
 
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:

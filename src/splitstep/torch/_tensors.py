@@ -1,4 +1,4 @@
-"""Tensors in messages. Their elements travel as NumPy arrays, which RPC copies once."""
+"""Pickles tensors of every layout for RPC. Their elements travel as NumPy arrays, which are copied once."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from torch.nn import Parameter
 
 from splitstep.rpc._serialization import tensors
 
-from ._backward import add_arrival
+from ._backward import add_recv_node
 from ._contexts import Origin, contexts
 
 Reduced = tuple[Callable[..., Tensor], tuple[Any, ...]]
@@ -20,7 +20,7 @@ _LAYOUTS = {str(layout): layout for layout in (*_ROW_MAJOR, torch.sparse_csc, to
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """Whether it is no more than its elements and attributes. Other tensors pickle themselves."""
+    """Whether a tensor is no more than its elements and attributes. Other tensors pickle themselves."""
     kind = type(tensor)
     if kind is not Tensor and kind is not Parameter:
         plain = kind.__reduce_ex__ in (Tensor.__reduce_ex__, Parameter.__reduce_ex__)
@@ -30,14 +30,14 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 
 def reduce_tensor(tensor: Tensor, device: str | None, origin: Origin | None) -> tuple[Any, ...]:
-    """How to pickle a tensor that is to arrive on `device` (None for the host)."""
+    """Return how to pickle a tensor that is to arrive on `device` (None for the host)."""
     kind, requires_grad = type(tensor), tensor.requires_grad
     if kind is Tensor and not requires_grad and device is None and tensor.is_cpu and not tensor.__dict__:
         return _take_apart(tensor)
-    recipe = _take_apart(
+    parts = _take_apart(
         tensor.detach().as_subclass(Tensor).cpu() if kind is not Tensor else tensor.detach().cpu()
     )
-    reduced = _arrive, (*recipe, kind, requires_grad, device, origin and tuple(origin))
+    reduced = _arrive, (*parts, kind, requires_grad, device, origin and tuple(origin))
     return (*reduced, tensor.__dict__, None, None, _set_attributes) if tensor.__dict__ else reduced
 
 
@@ -100,7 +100,7 @@ def _arrive(
             context.copies[parameter] = Origin(*origin)
         return parameter
     if origin is not None:
-        tensor = add_arrival(tensor, Origin(*origin))
+        tensor = add_recv_node(tensor, Origin(*origin))
     if kind is not Tensor:
         with torch.enable_grad():
             tensor = tensor.as_subclass(kind)

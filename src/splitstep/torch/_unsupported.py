@@ -26,7 +26,7 @@ def no_torchscript() -> NotImplementedError:
 
 
 def unscriptable(function: F) -> F:
-    """Compiling TorchScript that calls `function` raises."""
+    """Mark a function, so that compiling TorchScript that calls it raises."""
 
     def refuse() -> NoReturn:
         raise no_torchscript()
@@ -60,6 +60,6 @@ def no_profiler(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 def refuse_legacy_profiler() -> None:
-    """For when a profiler is on."""
+    """Raise if the profiler that is running is the legacy one."""
     if torch._C._autograd._profiler_type() == torch._C._profiler.ActiveProfilerType.LEGACY:
         no_profiler()

@@ -13,7 +13,7 @@ __all__ = ["backward", "context", "get_gradients", "is_available"]
 
 
 def is_available() -> bool:
-    """Always true, also on a build of PyTorch that has no RPC."""
+    """Return True, also on a build of PyTorch that has no RPC."""
     return True
 
 
@@ -62,7 +62,7 @@ def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = Fals
 
 @unscriptable
 def get_gradients(context_id: int) -> dict[Tensor, Tensor]:
-    """The gradients so far of the leaves on this worker."""
+    """Return a context's gradients so far for the leaves on this worker."""
     found = contexts().find(context_id)
     with found.lock:
         return dict(found.gradients)

@@ -1,7 +1,8 @@
-"""Serving calls. A function runs on the thread that read its request, which saves a hand-off.
+"""Serves calls. A function runs on the thread that read its request, which saves a hand-off.
 
-On a pipeline more requests may wait behind it. If it is still running a tick later, another thread takes over
-the reading, and gives each request a thread of its own until the slow one ends.
+On a pipeline, the connection that a peer's asynchronous calls share, more requests may wait behind it. If it
+is still running a tick later, another thread takes over the reading, and gives each request a thread of its
+own until the slow one ends.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ from splitstep.rpc._membership.peer import Peer
 from splitstep.rpc._serialization.failure import Relayed, RemoteFailure
 from splitstep.rpc._serialization.flat import MARK, load_call
 from splitstep.rpc._serialization.pickling import loads
-from splitstep.rpc._threads import Threads, log
+from splitstep.rpc._threads import ThreadPool, log
 from splitstep.rpc._transport.channel import ERROR, NOTES, RESULT, Channel, Frame
 
 from .codec import Codec, called_in, describe
@@ -49,6 +50,8 @@ serving = _Serving()  # The agent whose request this thread is running.
 
 
 class _Pipeline:
+    """The connection for a peer's asynchronous calls. It is `stalled` while a slow one has its reader."""
+
     def __init__(self, peer: Peer, channel: Channel) -> None:
         self.peer = peer
         self.channel = channel
@@ -56,8 +59,10 @@ class _Pipeline:
 
 
 class Callee:
+    """The server side of an agent: it runs requests and sends their replies."""
+
     def __init__(
-        self, agent: Any, name: str, codec: Codec, references: References, hooks: Hooks, threads: Threads
+        self, agent: Any, name: str, codec: Codec, references: References, hooks: Hooks, threads: ThreadPool
     ):
         self._agent = agent
         self._name = name
@@ -74,6 +79,7 @@ class Callee:
         self._closed = False
 
     def serve(self, peer: Peer, channel: Channel, shared: bool) -> None:
+        """Answer a connection's requests until it closes. `shared` says that it is a pipeline."""
         peer.track(channel.stream.socket)
         if shared:
             self._read_pipeline(_Pipeline(peer, channel))
@@ -84,6 +90,7 @@ class Callee:
                 self.on_request(peer, channel, channel.receive(), False)
 
     def on_request(self, peer: Peer, channel: Channel, frame: Frame, batch: bool) -> None:
+        """Run one request and reply to it. With `batch`, the reply may wait to share a system call."""
         kind, number, meta, body, buffers = frame
         if kind == NOTES:
             if isinstance(body, Exception):  # The sender posts the batch again.
@@ -92,7 +99,7 @@ class Callee:
             self._references.receive(peer, *pickle.loads(body))
             self.respond(channel, (RESULT, number, b"", _NONE, ()), batch)
             return
-        slot = context = function = None
+        owned = context = function = None
         run = self._hooks.run
         try:
             if not meta:
@@ -102,7 +109,7 @@ class Callee:
                 details = pickle.loads(meta)
                 context = details[1]
                 if details[2] is not None:
-                    slot = self._references.start_creation(peer, *details[2])
+                    owned = self._references.start_creation(peer, *details[2])
                 rrefs = self._codec.redeem(details, peer)
                 with _NO_CONTEXT if context is None else self._hooks.serving(peer.info, context):
                     _, function, args, kwargs = self._read_call(body, buffers, rrefs)
@@ -110,13 +117,13 @@ class Callee:
             if type(value) is not Deferred and hasattr(function, ASYNC_MARK):
                 value = Deferred(value)
             if type(value) is Deferred:
-                resume = functools.partial(self._resume, peer, channel, number, function, context, slot)
+                resume = functools.partial(self._resume, peer, channel, number, function, context, owned)
                 value.future.add_done_callback(resume)
                 return
         except BaseException as error:
-            self._fail(channel, number, slot, error)
+            self._fail(channel, number, owned, error)
         else:
-            self._succeed(peer, channel, number, function, context, slot, value, batch)
+            self._succeed(peer, channel, number, function, context, owned, value, batch)
 
     def respond(self, channel: Channel, frame: Frame, batch: bool) -> None:
         """Send a reply, or else the reason why it cannot be sent, or else hang up."""
@@ -130,7 +137,7 @@ class Callee:
                 self._fail(channel, frame[1], None, RuntimeError(f"Cannot send the result: {cause!r}"))
 
     def watch(self) -> None:
-        """The thread that notices slow functions. It sleeps while no pipeline is in use."""
+        """Until closed, give a new reader to each pipeline whose reader is in a slow function."""
         while self._wanted.wait() and not self._closed:
             started, running = self._started, list(self._inline)
             time.sleep(_TICK_SECONDS)
@@ -213,15 +220,15 @@ class Callee:
         number: int,
         function: Any,
         context: Any,
-        slot: OwnedValue | None,
+        owned: OwnedValue | None,
         future: Any,
     ) -> None:
         try:
             value = future.wait() if hasattr(future, "wait") else future.result()
         except BaseException as error:
-            self._fail(channel, number, slot, error)
+            self._fail(channel, number, owned, error)
         else:
-            self._succeed(peer, channel, number, function, context, slot, value, False)
+            self._succeed(peer, channel, number, function, context, owned, value, False)
 
     def _succeed(
         self,
@@ -230,12 +237,12 @@ class Callee:
         number: int,
         function: Any,
         context: Any,
-        slot: OwnedValue | None,
+        owned: OwnedValue | None,
         value: Any,
         batch: bool,
     ) -> None:
-        if slot is not None:
-            slot._settle(value, None)
+        if owned is not None:
+            owned._settle(value, None)
             self.respond(channel, (RESULT, number, b"", _NONE, ()), batch)
             return
         try:
@@ -248,7 +255,7 @@ class Callee:
         else:
             self.respond(channel, frame, batch)
 
-    def _fail(self, channel: Channel, number: int, slot: OwnedValue | None, error: BaseException) -> None:
+    def _fail(self, channel: Channel, number: int, owned: OwnedValue | None, error: BaseException) -> None:
         try:
             failure = RemoteFailure.of(error, self._name)
             body = pickle.dumps(failure, 5)
@@ -258,8 +265,8 @@ class Callee:
         if not isinstance(error, Relayed):
             with contextlib.suppress(Exception):  # The reply matters more.
                 self._hooks.raised(failure)
-        if slot is not None:
-            slot.fail(failure)  # It is raised when the value is used.
+        if owned is not None:
+            owned.fail(failure)  # It is raised when the value is used.
             self.respond(channel, (RESULT, number, b"", _NONE, ()), False)
         else:
             self.respond(channel, (ERROR, number, b"", body, ()), False)

@@ -1,4 +1,4 @@
-"""Making calls: sending requests, matching replies, and ending those that get none.
+"""Makes calls: sends requests, matches replies, and ends the calls that get none.
 
 A call that times out is over for its caller. Its reply is still read, since it may carry RRefs, and the
 RRefs among its arguments are kept until then.
@@ -20,7 +20,7 @@ from splitstep.rpc._membership.group import Group
 from splitstep.rpc._membership.peer import Peer
 from splitstep.rpc._serialization.flat import MARK, load_result
 from splitstep.rpc._serialization.pickling import loads
-from splitstep.rpc._threads import Threads, seconds_until
+from splitstep.rpc._threads import ThreadPool, seconds_until
 from splitstep.rpc._transport.channel import CALL, ERROR, NOTES, Channel, Frame
 from splitstep.rpc._transport.memory import IDLE_SECONDS
 from splitstep.rpc._transport.network import Network
@@ -48,7 +48,11 @@ class PendingCall(Future[Any]):
 
 
 class Caller:
-    def __init__(self, group: Group, network: Network, codec: Codec, hooks: Hooks, threads: Threads) -> None:
+    """The client side of an agent: it sends requests and completes their futures."""
+
+    def __init__(
+        self, group: Group, network: Network, codec: Codec, hooks: Hooks, threads: ThreadPool
+    ) -> None:
         self._group = group
         self._network = network
         self._codec = codec
@@ -152,12 +156,14 @@ class Caller:
         return call
 
     def post_notes(self, peer: Peer, batch: Any) -> PendingCall:
+        """Send a batch of reference-counting messages. The future fails if it must be sent again."""
         number = next(self._numbers)
         call = self._pending[number] = PendingCall(number, peer, None, math.inf, [])
         self.transmit(peer, (NOTES, number, b"", pickle.dumps(batch, 5), ()))
         return call
 
     def transmit(self, peer: Peer, frame: Frame) -> None:
+        """Send a pending call's request on the pipeline, which is dialled on first use."""
         channel = peer.pipeline
         backlog = peer.unsent_bytes if channel is None else channel.stream.backlog_bytes
         if backlog > peer.max_message_bytes:
@@ -185,11 +191,12 @@ class Caller:
             call.kept = None
 
     def end_with(self, first: Future[Any], call: PendingCall) -> None:
-        """If `first` has failed, so does `call`."""
+        """Fail `call` with the error of the future `first`, if that has one."""
         if first._error is not None:
             self._finish(call, None, first._error)
 
     def on_reply(self, peer: Peer, frame: Frame) -> None:
+        """Complete the pending call that a frame answers. A repeated reply is ignored."""
         call = self._pending.pop(frame[1], None)
         if call is None:
             return
@@ -202,6 +209,7 @@ class Caller:
         call.kept = None
 
     def worker_gone(self, peer: Peer) -> None:
+        """Fail every call that is waiting for a worker that has gone."""
         for number, call in self._pending.copy().items():
             if call.peer is peer and self._pending.pop(number, None) is not None:
                 self._finish(call, None, self._lost(peer))
@@ -225,7 +233,7 @@ class Caller:
                 self._draining -= 1
 
     def keep_time(self) -> None:
-        """The thread that ends overdue calls, and returns idle memory and connections."""
+        """Until the group closes, end overdue calls and give back idle memory and connections."""
         trim_at = time.monotonic() + 1
         while not self._group.closed:
             self._alarm_moved.wait(max(min(self._alarm, trim_at) - time.monotonic(), _ALARM_SECONDS))

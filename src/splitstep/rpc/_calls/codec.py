@@ -1,4 +1,4 @@
-"""A value as the parts of a frame, with its RRefs and its context."""
+"""Packs a call or a result into a frame, with its RRefs and its context."""
 
 import pickle
 import pickletools
@@ -15,24 +15,26 @@ from splitstep.rpc._transport.channel import MAX_HEAD_BYTES, Frame
 from .ref_counter import Id
 from .references import Fork, ForkData, OwnedValue, References
 
-# The meta of a frame: tickets, context, and the value and fork that a CREATE makes.
+# The meta of a frame: forks, context, and the value and fork that a CREATE makes.
 Meta = tuple[Sequence[ForkData], Any, tuple[Id, Id | None] | None]
 
 _NAME_BYTES = 1 << 16
 
 
 def describe(function: Any) -> str:
-    """A function's name, for errors."""
+    """Return a function's name, for error messages."""
     name = getattr(function, "__qualname__", None)
     return name[:200] if type(name) is str else type(function).__qualname__
 
 
 def called_in(body: Any) -> str:
-    """The function's name in a request that cannot be unpickled. It comes first for this purpose."""
+    """Return the function's name from a request that cannot be unpickled. It comes first for this."""
     return next(text for _, text, _ in pickletools.genops(bytes(body[:_NAME_BYTES])) if isinstance(text, str))
 
 
 class Codec:
+    """Encodes an agent's frames, and accounts for the RRefs that they carry."""
+
     def __init__(
         self,
         references: References,
@@ -57,7 +59,7 @@ class Codec:
         reply: bool,
         creates: tuple[Id, Id | None] | None = None,
     ) -> Frame:
-        """The frame views the value's arrays. The value's RRefs are appended to `rrefs`."""
+        """Return a frame that views the value's arrays, and append the value's RRefs to `rrefs`."""
         first = None if context is None else self._hooks.sending(to.info, context, reply)
         flat = dump_result(value, first is None) if reply else dump_call(value, first is None)
         body, buffers = flat or dumps(
@@ -71,8 +73,8 @@ class Codec:
             return kind, number, b"", body, buffers
         for rref in rrefs:
             rref._check_sendable(self._references)
-        tickets = self._references.export(rrefs, to, not reply) if rrefs else ()
-        meta = pickle.dumps((tickets, context, creates), 5)
+        forks = self._references.export(rrefs, to, not reply) if rrefs else ()
+        meta = pickle.dumps((forks, context, creates), 5)
         frame = kind, number, meta, body, buffers
         if len(meta) > MAX_HEAD_BYTES // 2:
             self.cancel(frame)
@@ -85,7 +87,7 @@ class Codec:
             self._references.cancel(pickle.loads(frame[2])[0])
 
     def redeem(self, meta: Meta, sender: Peer) -> list[Any]:
-        """The RRefs of a frame. Every frame that arrives must pass here once, wanted or not."""
+        """Return the RRefs of a frame. Every frame that arrives must pass here once, wanted or not."""
         if not meta[0]:
             return []
         return [self._rref_of(claim, owner) for claim, owner in self._references.redeem(meta[0], sender)]

@@ -1,4 +1,4 @@
-"""The backend for tests: the default one, with seeded faults on its pipelines.
+"""The fault injection of `BackendType.FAULTY`: seeded delays, drops and duplicates.
 
 Each message is delayed at random, which also reorders them. Bookkeeping is dropped and duplicated, and must
 come out right regardless. A user's call is never repeated, so dropping one makes it fail.
@@ -19,6 +19,8 @@ from .caller import Request
 
 
 class _Faults:
+    """Takes the place of a caller's methods, to delay, drop and duplicate its messages."""
+
     def __init__(self, agent: Agent, options: FaultyBackendOptions) -> None:
         self._agent = agent
         self._options = options

@@ -9,7 +9,8 @@ a fork on another worker, and Python's own counts do the rest.
 4. A dead worker may have passed on forks that the owner has yet to hear of. So holds for it end only when
    every live worker has said that it has no such fork left.
 
-Notes may arrive in any order, but each exactly once, and none from a worker after `worker_gone`.
+*Notes* are the protocol's messages. They may arrive in any order, but each exactly once, and none from a
+worker after `worker_gone`.
 """
 
 from collections.abc import Callable, Iterable
@@ -23,7 +24,10 @@ ADD, ADDED, DROP, ASK, CLEAR = range(5)
 
 
 class RefCounter:
-    """`value_of(id)` is the object that keeps an owned value alive. `members()` are all workers so far."""
+    """One worker's state in the protocol. Each method takes an event, and returns the notes to send.
+
+    `value_of(id)` is the object that keeps an owned value alive. `members()` are all workers so far.
+    """
 
     def __init__(self, value_of: Callable[[Id], object], members: Callable[[], Iterable[int]]) -> None:
         self._value_of = value_of
@@ -37,7 +41,7 @@ class RefCounter:
         self._questions: dict[int, tuple[int, frozenset[int]]] = {}
 
     def hold(self, fork: Id, worker: int, kept: object) -> Mail:
-        """A fork is on its way to `worker`, or has been registered by it."""
+        """Keep an object for a fork that is on its way to `worker`, or that it has registered."""
         self.holds[fork] = (worker, kept)
         return self._start_sweep() if worker in self.dead else []
 
@@ -46,7 +50,7 @@ class RefCounter:
             self.ended.append(hold)
 
     def adopt(self, value: Id, fork: Id, owner: int, sender: int, handle: object) -> Mail:
-        """A fork has arrived from a worker that is not its owner."""
+        """Register with its owner a fork that has arrived from another user."""
         if owner in self.dead:
             return [(sender, (DROP, fork))]
         self.unconfirmed[fork] = (owner, sender, handle)

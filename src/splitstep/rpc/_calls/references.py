@@ -1,4 +1,4 @@
-"""One agent's side of the RRef protocol: it feeds the counter, and posts the counter's notes.
+"""Runs the reference-counting protocol of `ref_counter` for one agent, and sends its messages (notes).
 
 Notes go to each peer in numbered batches, one batch at a time, so a lost or repeated message does no harm.
 """
@@ -40,7 +40,7 @@ class OwnedValue(Future[Any]):
 
 
 class Fork(Finalized):
-    """A user's claim on a value. Its end is reported to the owner."""
+    """One worker's reference to a value that another owns. The owner is told when it is freed."""
 
     def __init__(self, value_id: Id, fork_id: Id, owner: int, mailbox: SimpleQueue[Mail | None]) -> None:
         self.id = value_id
@@ -51,6 +51,8 @@ class Fork(Finalized):
 
 
 class References:
+    """The values that an agent owns, and its forks of other workers' values."""
+
     def __init__(self, group: Group, post: Callable[[Peer, Any], Future[Any]]) -> None:
         self._group = group
         self._me = group.me.uid
@@ -58,8 +60,8 @@ class References:
         self._confirmed = Condition()
         self._lock = self._confirmed.lock
         self._serials = itertools.count()
-        self._slots: WeakValues[Id, OwnedValue] = WeakValues()
-        self._counter = RefCounter(self._slot, self._members)
+        self._owned_values: WeakValues[Id, OwnedValue] = WeakValues()
+        self._counter = RefCounter(self._owned, self._members)
         self._mailbox: SimpleQueue[Mail | None] = SimpleQueue()
         self._batches_seen: dict[int, int] = {}
         self.closed = False
@@ -67,16 +69,16 @@ class References:
     def new_id(self) -> Id:
         return self._me, next(self._serials)
 
-    def new_slot(self) -> OwnedValue:
-        slot = OwnedValue(self.new_id())
-        slot.started = True
+    def new_owned(self) -> OwnedValue:
+        owned = OwnedValue(self.new_id())
+        owned.started = True
         with self._lock:
-            self._slots.add(slot.id, slot)
-        return slot
+            self._owned_values.add(owned.id, owned)
+        return owned
 
-    def find_slot(self, value_id: Id) -> OwnedValue:
+    def find_owned(self, value_id: Id) -> OwnedValue:
         with self._lock:
-            return self._slot(value_id)
+            return self._owned(value_id)
 
     def new_fork(self, owner: Peer) -> Fork:
         return Fork(self.new_id(), self.new_id(), owner.uid, self._mailbox)
@@ -85,19 +87,19 @@ class References:
         with self._lock:
             if creator.gone:
                 raise creator.lost()
-            slot = self._slot(value_id)
-            slot.started = True
+            owned = self._owned(value_id)
+            owned.started = True
             if fork_id is not None:
-                self._counter.hold(fork_id, creator.uid, slot)
-        return slot
+                self._counter.hold(fork_id, creator.uid, owned)
+        return owned
 
     def report_failed(self, fork: Fork, failure: RemoteFailure) -> None:
-        """Tell the owner, and so every other user. The fork's DROP comes later on the same ordered path."""
+        """Tell the owner that the call to make its value failed. The fork's DROP follows, in order."""
         self._mailbox.put([(fork.owner, (_FAILED, fork.id, fork.fork_id, failure))])
 
     def export(self, rrefs: Sequence[Any], to: Peer, request: bool) -> list[ForkData]:
-        """Tickets for RRefs about to be sent. The caller of a request keeps them until its reply."""
-        tickets: list[ForkData] = []
+        """Describe RRefs that are about to be sent. The caller of a request keeps them until its reply."""
+        forks: list[ForkData] = []
         for rref in rrefs:
             claim, owner = rref._claim, rref._owner
             owner_uid = self._me if type(claim) is OwnedValue else claim.owner
@@ -106,21 +108,22 @@ class References:
                 fork_id = self.new_id()
                 with self._lock:
                     self._send(self._counter.hold(fork_id, to.uid, claim))
-            tickets.append((claim.id, fork_id, owner_uid, owner.name, owner.id))
-        return tickets
+            forks.append((claim.id, fork_id, owner_uid, owner.name, owner.id))
+        return forks
 
-    def cancel(self, tickets: Sequence[ForkData]) -> None:
-        """The message with these tickets was never delivered."""
-        self._send([(self._me, (DROP, ticket[1])) for ticket in tickets if ticket[1] is not None])
+    def cancel(self, forks: Sequence[ForkData]) -> None:
+        """Undo `export` for a message that was never delivered."""
+        self._send([(self._me, (DROP, fork[1])) for fork in forks if fork[1] is not None])
 
-    def redeem(self, tickets: Sequence[ForkData], sender: Peer) -> list[tuple[OwnedValue | Fork, WorkerInfo]]:
+    def redeem(self, forks: Sequence[ForkData], sender: Peer) -> list[tuple[OwnedValue | Fork, WorkerInfo]]:
+        """Return the value or the new fork, and its owner, for each RRef in a message that has arrived."""
         claims: list[tuple[OwnedValue | Fork, WorkerInfo]] = []
         with self._lock:
             if sender.gone:
                 raise sender.lost()
-            for value_id, fork_id, owner, name, rank in tickets:
+            for value_id, fork_id, owner, name, rank in forks:
                 if owner == self._me or fork_id is None:
-                    claims.append((self._slot(value_id), self._group.me.info))
+                    claims.append((self._owned(value_id), self._group.me.info))
                     if fork_id is not None:
                         self._send([(sender.uid, (DROP, fork_id))])
                     continue
@@ -153,18 +156,18 @@ class References:
         with self._lock:
             self._send(self._counter.worker_gone(peer.uid))
             self._batches_seen.pop(peer.uid, None)
-            slots = self._slots.values()
+            owned_values = self._owned_values.values()
             ended = self._take_ended()
-        for slot in slots:
-            if slot.id[0] == peer.uid and not slot.started:
-                slot.fail(RemoteFailure.of(peer.lost(), self._group.me.info.name))
+        for owned in owned_values:
+            if owned.id[0] == peer.uid and not owned.started:
+                owned.fail(RemoteFailure.of(peer.lost(), self._group.me.info.name))
         del ended
 
     def counts(self) -> dict[str, int]:
         with self._lock:
             counter = self._counter
             return {
-                "owned": len(self._slots.values()),
+                "owned": len(self._owned_values.values()),
                 "holds": len(counter.holds),
                 "unconfirmed": len(counter.unconfirmed),
             }
@@ -172,17 +175,17 @@ class References:
     def close(self) -> None:
         with self._lock:
             self.closed = True
-            counter, self._counter = self._counter, RefCounter(self._slot, self._members)
-            slots = self._slots.values()
-        for slot in slots:
-            if not slot.done():
+            counter, self._counter = self._counter, RefCounter(self._owned, self._members)
+            owned_values = self._owned_values.values()
+        for owned in owned_values:
+            if not owned.done():
                 error = RuntimeError("RPC was shut down before this RRef's value was made.")
-                slot.fail(RemoteFailure.of(error, self._group.me.info.name))
+                owned.fail(RemoteFailure.of(error, self._group.me.info.name))
         del counter
         self._mailbox.put(None)
 
     def deliver(self) -> None:
-        """The thread that posts notes."""
+        """Until closed, send notes to their workers in batches, and send failed batches again."""
         waiting: dict[int, list[Note]] = {}
         in_flight: dict[int, tuple[Any, Future[Any]]] = {}
         batches = itertools.count()
@@ -215,18 +218,18 @@ class References:
                 in_flight[uid][1]._when_done(wake)
 
     def _members(self) -> list[int]:
-        """Also those who have gone: the counter learns of that later than the group, in its own list."""
+        """Return all workers so far. The counter keeps its own, later, list of those who have gone."""
         return list(self._group.ever)
 
-    def _slot(self, value_id: Id) -> OwnedValue:
-        """A user's note or call can overtake the call that makes the value, so the slot may be new."""
-        slot = self._slots.get(value_id)
-        if slot is None:
-            self._slots.add(value_id, slot := OwnedValue(value_id))
+    def _owned(self, value_id: Id) -> OwnedValue:
+        """Find or make an owned value: a user's note or call can overtake the call that creates it."""
+        owned = self._owned_values.get(value_id)
+        if owned is None:
+            self._owned_values.add(value_id, owned := OwnedValue(value_id))
             if value_id[0] not in self._group.members:
                 error = RuntimeError("The worker that called remote() was lost before its call arrived.")
-                slot.fail(RemoteFailure.of(error, self._group.me.info.name))
-        return slot
+                owned.fail(RemoteFailure.of(error, self._group.me.info.name))
+        return owned
 
     def _send(self, mail: Mail) -> None:
         if mail:

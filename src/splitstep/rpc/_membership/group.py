@@ -1,4 +1,4 @@
-"""Membership: who is here, who has gone, and leaving together.
+"""Tracks a group's members, notices their loss, and holds the barrier at shutdown.
 
 Every two members share a link, each end of which has a thread. A member that closes its link without saying
 goodbye is lost, and nothing more is accepted from it.
@@ -13,7 +13,7 @@ from typing import Any
 from splitstep.rpc._errors import RpcTimeoutError, WorkerLostError
 from splitstep.rpc._interrupts import Condition
 from splitstep.rpc._options import WorkerInfo
-from splitstep.rpc._threads import Threads, seconds_until
+from splitstep.rpc._threads import ThreadPool, seconds_until
 from splitstep.rpc._transport.channel import Channel
 from splitstep.rpc._transport.network import keep_alive
 
@@ -24,13 +24,16 @@ _DROPPED_OUT = "it shut down without waiting for the others"
 
 
 class Group:
-    """`on_gone(peer)` is called once for each member that goes, and `on_leaving(peer)` may block."""
+    """One agent's view of the members of its group.
+
+    `on_gone(peer)` is called once for each member that goes, and `on_leaving(peer)` may block.
+    """
 
     on_gone: Callable[[Peer], None]
     on_leaving: Callable[[Peer], object]
 
     def __init__(
-        self, member: PeerInfo, world_size: int | None, failure_timeout: float, threads: Threads
+        self, member: PeerInfo, world_size: int | None, failure_timeout: float, threads: ThreadPool
     ) -> None:
         self.me = Peer(member, None)
         self.world_size = world_size
@@ -48,6 +51,7 @@ class Group:
         self._released: set[int] = set()  # Members that have no more calls to this worker, which is leaving.
 
     def find(self, to: Any) -> Peer:
+        """Return the member, present or past, with a name, rank or `WorkerInfo`."""
         key = to.name if isinstance(to, WorkerInfo) else to
         if not isinstance(key, str):
             try:
@@ -67,6 +71,7 @@ class Group:
             return [peer for peer in self.members.values() if peer is not self.me]
 
     def watch_host(self, link: Channel) -> None:
+        """Have the kernel end a link whose other host is silent for `failure_timeout`."""
         keep_alive(link.stream.socket, self._failure_timeout)
 
     def add(self, member: PeerInfo, link: Channel) -> Peer:
@@ -86,6 +91,7 @@ class Group:
         return peer
 
     def watch(self, callback: Callable[[WorkerLostError], object]) -> None:
+        """Call back for each member that is or has been lost."""
         with self.changed:
             self._watchers.append(callback)
             for error in self.lost:
@@ -106,7 +112,7 @@ class Group:
         self.on_gone(peer)
 
     def exchange(self, wave: int, report: bool, deadline: float, what: str) -> list[bool]:
-        """Report to all, wait for every live member's report, and return those that came."""
+        """Send a flag to every member, and return the flags of the live ones once all have come."""
         for peer in self.others():
             peer.tell("wave", wave, report)
         self._wait_for_all(lambda uid: (wave, uid) in self._reports, deadline, what)

@@ -1,8 +1,8 @@
-"""Joining a group.
+"""Joins a group, and admits others to it.
 
-A newcomer knocks at the door, gets the roster, and dials a link to each member that came before it. In a
-fixed group rank 0 keeps the door and answers when all have knocked. In a dynamic group the first to come
-keeps it, and the others compete for it when that one goes.
+A newcomer sends a join request to the rendezvous server, gets the roster, and dials a link to each member
+that came before it. In a fixed group rank 0 hosts the server, and answers when all have asked. In a dynamic
+group the first to come hosts it, and the others compete for it when that one goes.
 """
 
 import contextlib
@@ -20,15 +20,17 @@ from .peer import PeerInfo, receive_control, send_control
 from .rendezvous import Rendezvous
 
 _RETRY_SECONDS = 0.05
-_SUCCESSION_SECONDS = 0.5  # How long a door must be unanswered before a newcomer founds a dynamic group.
+_SUCCESSION_SECONDS = 0.5  # How long the server must be silent before a newcomer founds a dynamic group.
 _HANDOVER_SECONDS = 5.0  # How long an earlier holder of a name or rank may take to go.
 
 
 class _TakenError(Exception):
-    """A member has this name or rank. It may be one whose death the door has yet to notice."""
+    """A member has this name or rank. It may be one whose death the server has yet to notice."""
 
 
 class RendezvousServer:
+    """Admits newcomers while this agent hosts it, and otherwise asks the host to admit this agent."""
+
     def __init__(self, group: Group, network: Network, rendezvous: Rendezvous) -> None:
         self._group = group
         self._network = network
@@ -40,6 +42,7 @@ class RendezvousServer:
         self._closed = False
 
     def join(self, limit: float) -> None:
+        """Return once this agent is a member and, in a fixed group, so are all the others."""
         group, deadline = self._group, time.monotonic() + limit
         if group.world_size is not None and self._me.info.id == 0:
             self._found(deadline)
@@ -66,7 +69,7 @@ class RendezvousServer:
             raise group.lost[0]
 
     def answer(self, channel: Channel, member: PeerInfo, world_size: int | None) -> None:
-        """Admit or refuse a worker that knocks."""
+        """Admit or refuse a worker that has sent a join request."""
         group = self._group
         with self._lock, group.changed:
             clash = next(
@@ -103,8 +106,8 @@ class RendezvousServer:
         channel.close()
 
     def succeed(self) -> None:
-        """Take the door of a dynamic group, if its host has gone."""
-        for _ in range(3):  # A dying process closes its links and its door in no fixed order.
+        """Become the host of a dynamic group's server, if the host has gone."""
+        for _ in range(3):  # A dying process closes its links and its port in no fixed order.
             with contextlib.suppress(OSError):
                 if self._joined and not self._hosting:
                     self._claim()

@@ -48,6 +48,8 @@ def receive_control(channel: Channel, deadline: float) -> Any:
 
 
 class Peer:
+    """A member of the group as this agent sees it, with the connections to it."""
+
     def __init__(self, member: PeerInfo, link: Channel | None) -> None:
         self.details = member
         self.info = member.info
@@ -72,6 +74,7 @@ class Peer:
         return WorkerLostError(self.info.name, self.closed_to_calls or "its connection closed")
 
     def tell(self, *words: Any) -> None:
+        """Send the peer a message about membership, unless its link has closed."""
         if self.link is not None:
             with contextlib.suppress(OSError):  # The link's reader reports it.
                 send_control(self.link, *words)
@@ -83,7 +86,7 @@ class Peer:
             abort(sock)
 
     def dial(self, network: Network, me: int, shared: bool, deadline: float) -> Channel:
-        """A new connection for calls.
+        """Open a connection for calls: the pipeline if `shared`, and else one for blocking calls.
 
         It tries again, since a live peer hangs up on a handshake that stalls, and whether a peer is alive is
         for its link to say.

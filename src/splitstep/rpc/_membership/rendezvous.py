@@ -1,4 +1,4 @@
-"""Where workers meet. One member keeps the door, and a rendezvous tells newcomers where that is."""
+"""Tells newcomers the address of the member that admits them: the rendezvous server."""
 
 import abc
 import fcntl
@@ -16,7 +16,10 @@ _MARK = "splitstep-rendezvous"
 
 
 class Rendezvous(abc.ABC):
-    """`host` picks the interface to listen on, and decides whether a secret may be made on first use."""
+    """A place where one worker publishes the rendezvous server's address, and others read it.
+
+    `host` picks the interface to listen on, and decides whether a secret may be made on first use.
+    """
 
     host: str | None = None  # None: loopback, unless the user names an interface.
 
@@ -26,7 +29,7 @@ class Rendezvous(abc.ABC):
 
     @abc.abstractmethod
     def find(self) -> Address | None:
-        """The door, if known. It may be stale: the caller asks again when nobody answers."""
+        """Return the server's address, if known. It may be stale: ask again when nobody answers."""
 
     @abc.abstractmethod
     def release(self) -> None:
@@ -34,7 +37,7 @@ class Rendezvous(abc.ABC):
 
 
 class TcpRendezvous(Rendezvous):
-    """The door is a port that everybody knows."""
+    """A rendezvous at a host and port that every worker knows."""
 
     host: str
 
@@ -63,7 +66,7 @@ class TcpRendezvous(Rendezvous):
 
 
 class FileRendezvous(Rendezvous):
-    """The doorkeeper locks a file and writes its address there. The lock goes when it dies."""
+    """A rendezvous in a file, which the server's host locks until it leaves or dies."""
 
     def __init__(self, path: Path) -> None:
         if not path.parent.is_dir():
@@ -134,6 +137,7 @@ def place_in_group(init_method: str, rank: int, world_size: int | None) -> tuple
 
 
 def rendezvous_at(init_method: str) -> Rendezvous:
+    """Return the rendezvous that an `init_method` names."""
     url = urlsplit(init_method)
     if url.scheme == "file" and url.path:
         return FileRendezvous(Path(unquote(url.path)))

@@ -1,4 +1,4 @@
-"""An exception on its way to another worker."""
+"""Carries an exception to another worker, and rebuilds it there."""
 
 import contextlib
 import pickle
@@ -34,6 +34,7 @@ def _pickle(value: Any) -> tuple[bytes, list[bytearray]] | None:
 
 
 def decompose(error: BaseException) -> Any:
+    """Return the arguments for `recompose`, or the error itself if it has its own way to be pickled."""
     kind = type(error)
     if any("__reduce__" in vars(base) for base in kind.__mro__ if base.__module__ != "builtins"):
         return error
@@ -48,7 +49,7 @@ def decompose(error: BaseException) -> Any:
 
 @dataclass(frozen=True)
 class RemoteFailure:
-    """`summary` and `trace` are text, so they arrive even when the exception cannot."""
+    """An exception that a worker raised. `summary` and `trace` arrive even when it cannot be pickled."""
 
     worker: str
     summary: str
@@ -67,12 +68,12 @@ class RemoteFailure:
         return cls(worker, summary, trace, None)
 
     def rebuild(self) -> BaseException:
-        """A new exception of the same type and fields, with a note that says where it was raised."""
+        """Return a new exception of the same type and fields, with a note of where it was raised."""
         error: Any = None
         if self.pickled is not None:
             with contextlib.suppress(Exception):
-                recipe = pickle.loads(self.pickled[0], buffers=self.pickled[1])
-                error = recompose(*recipe) if isinstance(recipe, tuple) else recipe
+                parts = pickle.loads(self.pickled[0], buffers=self.pickled[1])
+                error = recompose(*parts) if isinstance(parts, tuple) else parts
         if not isinstance(error, BaseException):
             error = RuntimeError(
                 f"Worker {self.worker!r} raised an exception that cannot be raised here. "

@@ -31,6 +31,7 @@ Dumped = tuple[bytes, Sequence[Bytes]]
 
 
 def has_name(obj: Any) -> bool:
+    """Whether a function or class can be found by its module and name."""
     found = sys.modules.get(obj.__module__)
     if getattr(found, obj.__qualname__, None) is obj:
         return True
@@ -67,6 +68,7 @@ def dump_result(value: Any, with_tensors: bool) -> Dumped | None:
 
 
 def load_call(body: Any, buffers: Sequence[Bytes]) -> tuple[str, Callable[..., Any], list[Any], None]:
+    """Return the name, function, args and kwargs that `dump_call` serialized."""
     name, module, path, items = pickle.loads(body)
     function = getattr(found := sys.modules.get(module), path, None)
     # An import waits while another thread is still running the module's code.
@@ -79,6 +81,7 @@ def load_call(body: Any, buffers: Sequence[Bytes]) -> tuple[str, Callable[..., A
 
 
 def load_result(body: Any, buffers: Sequence[Bytes]) -> Any:
+    """Return the array or tensor that `dump_result` serialized."""
     return _array(pickle.loads(body), buffers)
 
 

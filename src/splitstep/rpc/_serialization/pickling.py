@@ -1,4 +1,4 @@
-"""Values to bytes and back.
+"""Pickles and unpickles any value.
 
 Whatever can be found by name travels by name, also from `__main__`, and other functions and classes by value.
 The data of large arrays stays out of the pickle, so that it is copied once.
@@ -34,7 +34,7 @@ _arriving = _Arriving()
 
 
 class Reference:
-    """Travels beside the pickle, so that it is accounted for even if unpickling fails."""
+    """The base of `RRef`. It travels beside the pickle, so that it is counted even if unpickling fails."""
 
     __slots__ = ()
 
@@ -60,7 +60,7 @@ def _reduce_foreign_array(obj: Any) -> Any:
 
 
 class _Sink:
-    """What one pickling yields. It is apart from the pickler so that the two form no cycle."""
+    """Collects a pickler's output. It is apart from the pickler so that the two form no cycle."""
 
     def __init__(self) -> None:
         self.chunks: list[Any] = []
@@ -79,6 +79,8 @@ class _Sink:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler that keeps large arrays and RRefs out of the pickle."""
+
     def __init__(self) -> None:
         self.sink = _Sink()
         super().__init__(self.sink, 5, self.sink.take_buffer)
@@ -118,7 +120,7 @@ _spare_picklers: list[_Pickler] = []
 def dumps(
     value: Any, reducers: Sequence[Reducer] = (), references: list[Any] | None = None
 ) -> tuple[bytes, Sequence[Bytes]]:
-    """The pickle, and views of the large arrays. RRefs are appended to `references`, or else refused."""
+    """Return a pickle and views of its large arrays. RRefs are appended to `references`, or refused."""
     if type(value) in PLAIN:
         return pickle.dumps(value, 5), ()
     try:
@@ -147,6 +149,7 @@ _dump = pickle.Pickler.dump
 
 
 def loads(body: Any, buffers: Sequence[Bytes], references: Sequence[Any]) -> Any:
+    """Return the value that `dumps` pickled, with `references` in place of its RRefs."""
     if not references:
         return pickle.loads(body, buffers=buffers)
     outer, _arriving.references = _arriving.references, references

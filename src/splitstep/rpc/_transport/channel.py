@@ -48,7 +48,7 @@ class MessageStats:
 
 
 class Channel:
-    """Any thread may send, and one at a time receives."""
+    """A connection that carries frames. Any thread may send, and one at a time receives."""
 
     idle_since = 0.0
 
@@ -116,7 +116,7 @@ class Channel:
                 stream.write([header + head], patience, descriptor)
 
     def receive(self, deadline: float = math.inf, readable: bool = False) -> Frame:
-        """The next frame. After any error, also TimeoutError, the channel is of no more use."""
+        """Return the next frame. After any error, also TimeoutError, the channel is of no more use."""
         if not self.buffered:
             self._start = 0
             self.buffered = self.stream.read_some(self._buffer, deadline, 0, readable)
@@ -151,6 +151,7 @@ class Channel:
         return kind, number, meta, body or buffers.pop(), buffers
 
     def trim(self) -> None:
+        """Give idle shared memory back to the system, unless a send is under way."""
         if self._outgoing and self.stream.lock.acquire(blocking=False):
             try:
                 self._outgoing.trim()

@@ -26,7 +26,7 @@ _PROOF_BYTES = 32
 
 
 def find_secret(given: str | None, loopback: bool) -> bytes:
-    """The secret from the options, the environment or the user's file, which is made if `loopback`."""
+    """Return the secret: as given, from the environment, or from a file that is made if `loopback`."""
     secret = os.environ.get("SPLITSTEP_SECRET") or None if given is None else given
     if secret is None:
         path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "splitstep", "secret")
@@ -57,7 +57,7 @@ def _make_secret(path: Path) -> None:
 
 
 def greet(stream: Stream, secret: bytes, deadline: float) -> None:
-    """The dialler's side."""
+    """Prove the secret to the listener on a dialled connection, and check the listener's proof."""
     secret = _secret_at(secret, stream.socket.getpeername())
     mine = _greeting()
     _write(stream, mine)
@@ -77,7 +77,7 @@ def greet(stream: Stream, secret: bytes, deadline: float) -> None:
 def challenge(
     stream: Stream, secret: bytes, deadline: float, proven: Callable[[], None] = lambda: None
 ) -> None:
-    """The listener's side. It calls `proven` before the dialler can learn that it is in."""
+    """Check a dialler's proof of the secret, call `proven`, and only then prove the secret in return."""
     secret = _secret_at(secret, stream.socket.getsockname())
     mine = _greeting()
     theirs = stream.read(len(MAGIC), deadline)

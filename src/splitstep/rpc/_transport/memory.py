@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from splitstep.rpc._interrupts import Finalized, WeakList
-from splitstep.rpc._threads import Threads, log
+from splitstep.rpc._threads import ThreadPool, log
 
 Bytes = NDArray[np.uint8]
 
@@ -45,7 +45,7 @@ _libc.madvise.argtypes = _libc.mprotect.argtypes = (ctypes.c_void_p, ctypes.c_si
 
 
 def _capacity(size: int) -> int:
-    """Sizes are rounded up so that similar ones share blocks. Pages never touched cost nothing."""
+    """Round a size up, so that similar ones share blocks. Pages never touched cost nothing."""
     return min(1 << (size - 1).bit_length(), size + -size % (1 << 30))
 
 
@@ -91,7 +91,7 @@ class Segment:
         self.address = mapping.address + mmap.PAGESIZE
         self.bytes = view_of(self.address, self.capacity, mapping)
 
-    def write(self, buffers: Sequence[Bytes], total: int, threads: Threads) -> None:
+    def write(self, buffers: Sequence[Bytes], total: int, threads: ThreadPool) -> None:
         """Copy the buffers in. One core cannot keep memory busy, so another gets half of a large block."""
         offset = 0
         if total < _SPLIT_BYTES:
@@ -191,13 +191,13 @@ os.register_at_fork(
 
 
 class SharedPool:
-    """The sender's side of a connection's segments. The caller serialises its use."""
+    """The shared segments that one connection sends in. Only one thread at a time may use it."""
 
     def __init__(self) -> None:
         self._slots: dict[int, Segment] = {}
 
     def take(self, size: int) -> tuple[int, Segment, int | None] | None:
-        """A slot, its segment and, if that is new, a descriptor to send. None if the socket must do."""
+        """Return a slot, its segment and, if that is new, a descriptor. Return None to use the socket."""
         now = time.monotonic()
         for slot, segment in self._slots.items():
             if size <= segment.capacity <= 4 * size and segment.state[0] == _FREE:
@@ -237,7 +237,7 @@ def _aligned(size: int) -> Bytes:
 
 
 class PrivatePool:
-    """Blocks to read sockets into. It takes no lock, since blocks come back from finalizers."""
+    """A pool of blocks to read sockets into. It takes no lock, since finalizers give blocks back."""
 
     def __init__(self) -> None:
         self._spares: dict[int, _Spares] = {}

@@ -1,4 +1,4 @@
-"""Listening and dialling. Only connections that have proved the secret leave this module."""
+"""Listens and dials. Only connections that have proved the secret leave this module."""
 
 import contextlib
 import errno
@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from splitstep.rpc._errors import RefusedError
 from splitstep.rpc._interrupts import Lock, WeakList
 from splitstep.rpc._options import SocketBackendOptions
-from splitstep.rpc._threads import Threads, log
+from splitstep.rpc._threads import ThreadPool, log
 
 from . import handshake
 from .channel import MAX_HEAD_BYTES, Channel, MessageStats
@@ -32,6 +32,8 @@ _SIOCGIFADDR = 0x8915
 
 @dataclass(frozen=True)
 class Address:
+    """Where an agent listens."""
+
     host: str
     port: int
     local_name: str | None = None  # Of an abstract Unix socket, which only the same host can reach.
@@ -41,7 +43,7 @@ class Address:
 
 
 def resolve(host: str) -> tuple[socket.AddressFamily, str]:
-    """One address for a name, the same on every worker: IPv4 if it has both."""
+    """Return one address for a name, the same on every worker: IPv4 if it has both."""
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except socket.gaierror as error:
@@ -54,7 +56,7 @@ def is_loopback(host: str) -> bool:
 
 
 def listening_host(master: str, interface: str | None) -> str:
-    """The address of the named interface, or else of the one that reaches the master."""
+    """Return the address of the named interface, or else of the one that reaches the master."""
     if interface is not None:
         if interface not in (name for _, name in socket.if_nameindex()):
             return resolve(interface)[1]
@@ -115,15 +117,15 @@ def _tls_context(options: SocketBackendOptions, server_side: bool) -> ssl.SSLCon
 
 
 def _same_user(sock: socket.socket) -> bool:
-    """Abstract sockets have no permissions, so another user could hold the name."""
+    """Whether this user holds the other end. Abstract sockets have no permissions to ensure it."""
     _, user, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return bool(user == os.geteuid())
 
 
 class Network:
-    """An agent's sockets. `on_connection` runs on its own thread for each accepted channel, and owns it."""
+    """All the sockets of an agent, which it opens, authenticates and closes."""
 
-    def __init__(self, options: SocketBackendOptions, master: str | None, threads: Threads) -> None:
+    def __init__(self, options: SocketBackendOptions, master: str | None, threads: ThreadPool) -> None:
         transport = options.transport or os.environ.get("SPLITSTEP_TRANSPORT") or "auto"
         if transport not in ("auto", "tcp"):
             raise ValueError(
@@ -147,6 +149,7 @@ class Network:
         self.traffic = MessageStats()
 
     def open(self, on_connection: Callable[[Channel], None]) -> Address:
+        """Start listening. `on_connection` runs on its own thread for each accepted channel, and owns it."""
         self._on_connection = on_connection
         try:
             listener = listen(self._host, 0)
@@ -168,7 +171,7 @@ class Network:
         self._threads.run(self._accept, listener)
 
     def dial(self, address: Address, deadline: float, track: Callable[[socket.socket], None]) -> Channel:
-        """`track` sees each socket before it is waited on, so that another thread can abort the wait."""
+        """Connect to an agent. `track` sees the socket first, so that another thread can abort the wait."""
         sock = self._dial_local(address)
         try:
             if sock is None:

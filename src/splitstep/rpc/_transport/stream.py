@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from splitstep.rpc._interrupts import Lock, WeakList
-from splitstep.rpc._threads import Threads, log
+from splitstep.rpc._threads import ThreadPool, log
 
 Part = bytes | memoryview
 
@@ -54,7 +54,7 @@ def abort(sock: socket.socket) -> None:
 
 
 def _skip(parts: list[Part], count: int) -> list[Part]:
-    """What follows the first `count` bytes."""
+    """Return what follows the first `count` bytes."""
     for index, part in enumerate(parts):
         if count < len(part):
             return [memoryview(part)[count:] if count else part, *parts[index + 1 :]]
@@ -63,13 +63,13 @@ def _skip(parts: list[Part], count: int) -> list[Part]:
 
 
 class Stream:
-    """One thread reads. Writers hold `lock`.
+    """A connected socket, which one thread reads. Writers hold `lock`.
 
     A signal handler can raise, as for Ctrl-C, between a send and the assignment of its result. So each count
     of bytes sent goes into a list by `extend(map(...))`, which runs no Python code in between.
     """
 
-    def __init__(self, sock: socket.socket, threads: Threads) -> None:
+    def __init__(self, sock: socket.socket, threads: ThreadPool) -> None:
         sock.setblocking(True)
         closed_on_fork.add(sock)
         self.socket = sock
@@ -146,7 +146,7 @@ class Stream:
         return bytes(data)
 
     def write_small(self, data: bytes) -> None:
-        """`write`, with less work in the usual case."""
+        """Write a few bytes without waiting, usually in one system call."""
         if self._flushing or self._torn or self._tls is not None:
             self.write([data], 0.0)
             return

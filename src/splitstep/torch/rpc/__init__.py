@@ -74,5 +74,5 @@ class RemoteProfilerManager:
 
 
 def is_available() -> bool:
-    """Always true, also on a build of PyTorch that has no RPC."""
+    """Return True, also on a build of PyTorch that has no RPC."""
     return True

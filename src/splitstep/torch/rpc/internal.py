@@ -36,7 +36,7 @@ class RemoteException(NamedTuple):
 
 
 def serialize(obj: Any) -> tuple[bytes, list[Tensor]]:
-    """A pickle of `obj` without its tensors, and those tensors. RRefs are refused."""
+    """Return a pickle of `obj` without its tensors, and those tensors. RRefs are refused."""
     file, tensors = io.BytesIO(), []
 
     class Pickler(pickle.Pickler):
@@ -51,7 +51,7 @@ def serialize(obj: Any) -> tuple[bytes, list[Tensor]]:
 
 
 def deserialize(binary_data: bytes, tensor_table: Sequence[Tensor]) -> Any:
-    """The inverse of `serialize`."""
+    """Return the object that a pickle and its tensors were made from."""
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, index: int) -> Tensor:
