@@ -1,12 +1,12 @@
-"""Groups for tests. The test's process is "w0", and `python -m tests.rpc.cluster` is each of the others."""
+"""Groups for tests. The test's process is "w0", and the others are forked from a server."""
 
 import contextlib
 import gc
-import json
+import multiprocessing.forkserver
+import multiprocessing.resource_tracker
 import random
 import socket
 import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +17,7 @@ from splitstep.rpc._rref import DefaultAgent
 
 ROOT = Path(__file__).parents[2]
 SECRET = "a secret for tests"
+forks = multiprocessing.get_context("forkserver")
 
 
 def wait_until(condition, timeout=30):
@@ -40,21 +41,43 @@ def join(rank, world_size, settings):
     rpc.init_rpc(f"w{rank}", rank=rank, world_size=world_size, rpc_backend_options=options)
 
 
-def spawn(rank, world_size, settings, prefix=()):
-    """A worker that serves until the others shut down, and prints what its own shutdown raised."""
-    command = [*prefix, sys.executable, "-m", __spec__.name, json.dumps([rank, world_size, settings])]
-    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True)
+def serve(rank, world_size, settings, prepare, report):
+    gc.freeze()
+    prepare()
+    join(rank, world_size, settings)
+    try:
+        rpc.shutdown()
+    except rpc.WorkerLostError as error:
+        report.send(str(error))
+    else:
+        report.send("")
+
+
+class Worker(forks.Process):
+    """A process that serves until the others shut down."""
+
+    def __init__(self, *args):
+        self._report, sending = forks.Pipe(duplex=False)
+        super().__init__(target=serve, args=(*args, sending))
+
+    def finish(self):
+        """Wait for a clean exit, and return what its shutdown raised."""
+        self.join(30)
+        assert self.exitcode == 0
+        return self._report.recv()
 
 
 @contextlib.contextmanager
-def processes(directory, world_size, **settings):
-    """Yield the other workers' processes by name."""
+def processes(directory, world_size, prepare=int, **settings):
+    """Yield the other workers by name. Each calls `prepare` before it joins."""
     settings = {"init_method": f"file://{directory}/meet", **settings}
+    forks.set_forkserver_preload([__name__, "tests.rpc.work", "ml_dtypes", "pytest"])
     with contextlib.ExitStack() as stack:
-        workers = {}
-        for rank in range(1, world_size):
-            workers[f"w{rank}"] = stack.enter_context(spawn(rank, world_size, settings))
-            stack.callback(workers[f"w{rank}"].kill)
+        workers = {f"w{rank}": Worker(rank, world_size, settings, prepare) for rank in range(1, world_size)}
+        for worker in workers.values():
+            worker.start()
+            stack.callback(worker.join)
+            stack.callback(worker.kill)
         join(0, world_size, settings)
         try:
             yield workers
@@ -104,9 +127,7 @@ def self_signed(directory):
     return {"tls_certificate": certificate, "tls_key": key, "transport": "tcp"}
 
 
-if __name__ == "__main__":
-    join(*json.loads(sys.argv[1]))
-    try:
-        rpc.shutdown()
-    except rpc.WorkerLostError as error:
-        print(error)
+def stop_fork_server():
+    """The next one can then preload other modules."""
+    multiprocessing.forkserver._forkserver._stop()
+    multiprocessing.resource_tracker._resource_tracker._stop()

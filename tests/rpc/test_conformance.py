@@ -17,6 +17,8 @@ from splitstep import rpc
 from tests.rpc import work
 from tests.rpc.cluster import processes, self_signed, wait_for_no_references, wait_until
 
+pytestmark = pytest.mark.processes
+
 WORKERS = ("w0", "w1", "w2")
 STYLES = {
     "sync": rpc.rpc_sync,
@@ -37,7 +39,7 @@ def group(request, tmp_path_factory):
     with processes(directory, 3, **settings) as workers:
         yield
         rpc.shutdown()
-        assert [(worker.wait(30), worker.stdout.read()) for worker in workers.values()] == [(0, "")] * 2
+        assert [worker.finish() for worker in workers.values()] == ["", ""]
 
 
 @pytest.fixture(autouse=True)

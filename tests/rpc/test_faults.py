@@ -10,6 +10,7 @@ import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
 
 from splitstep import rpc
@@ -20,6 +21,7 @@ from tests.rpc import work
 from tests.rpc.cluster import ROOT, agents, processes, self_signed, wait_for_no_references, wait_until
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_a_killed_callee_is_named_and_the_others_finish(tmp_path, transport):
     with processes(tmp_path, 3, transport=transport) as workers:
@@ -41,24 +43,31 @@ def test_a_killed_callee_is_named_and_the_others_finish(tmp_path, transport):
         assert rpc.rpc_sync(2, work.name) == "w2"
         with pytest.raises(rpc.WorkerLostError, match="'w1'"):
             rpc.shutdown()
-        assert "'w1' was lost" in workers["w2"].communicate(timeout=30)[0]
+        assert "'w1' was lost" in workers["w2"].finish()
 
 
+@pytest.mark.processes
 def test_shutdown_does_not_need_rank_0(tmp_path):
     with processes(tmp_path, 3) as workers:
         rpc.shutdown(graceful=False)
         for worker in workers.values():
-            assert "'w0' was lost" in worker.communicate(timeout=30)[0]
+            assert "'w0' was lost" in worker.finish()
 
 
+def is_stopped(worker):
+    threads = psutil.Process(worker.pid).threads()
+    return all(psutil.Process(thread.id).status() == psutil.STATUS_STOPPED for thread in threads)
+
+
+@pytest.mark.processes
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_a_frozen_callee_times_out_and_is_not_lost(tmp_path, transport):
     with processes(tmp_path, 3, transport=transport, failure_timeout=3) as workers:
         rpc.rpc_sync(1, work.echo)
         rpc.rpc_async(1, work.echo).wait()
         for worker in workers.values():  # The first has connections open already, and the second none.
-            worker.send_signal(signal.SIGSTOP)
-            os.waitpid(worker.pid, os.WUNTRACED)
+            os.kill(worker.pid, signal.SIGSTOP)
+        wait_until(lambda: all(map(is_stopped, workers.values())))
         large = np.ones(4_000_000)
         patient = [rpc.rpc_async(to, np.sum, (large,), timeout=0) for to in workers]
         large[:] = 0
@@ -72,13 +81,14 @@ def test_a_frozen_callee_times_out_and_is_not_lost(tmp_path, transport):
                     call(to)
         time.sleep(2.5 if transport == "tcp" else 0)  # Past failure_timeout.
         for worker in workers.values():
-            worker.send_signal(signal.SIGCONT)
+            os.kill(worker.pid, signal.SIGCONT)
         assert [future.wait() for future in patient] == [4_000_000] * 2
         assert rpc.rpc_sync(1, work.name) == "w1"
         wait_for_no_references("w0", "w1", "w2")
         rpc.shutdown()
 
 
+@pytest.mark.processes
 def test_a_callee_that_holds_the_gil_is_not_lost(tmp_path):
     with processes(tmp_path, 2, transport="tcp", failure_timeout=3):
         busy = rpc.rpc_async(1, work.hold_gil, (4,))
@@ -90,6 +100,7 @@ def test_a_callee_that_holds_the_gil_is_not_lost(tmp_path):
         rpc.shutdown()
 
 
+@pytest.mark.processes
 def test_a_host_that_is_cut_off_is_lost():
     isolated = ["unshare", "--user", "--map-root-user", "--net"]
     if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.run([*isolated, "true"]).returncode:
@@ -99,6 +110,7 @@ def test_a_host_that_is_cut_off_is_lost():
     assert "'w1' was lost: its host stopped answering" in report.stdout, report.stderr
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("settings", [{}, {"seed": 2, "delay": 0.02}], ids=["socket", "faulty"])
 def test_a_dead_holders_references_end_but_not_those_it_passed_on(tmp_path, settings):
     with processes(tmp_path, 3, **settings) as workers:
@@ -113,6 +125,7 @@ def test_a_dead_holders_references_end_but_not_those_it_passed_on(tmp_path, sett
         wait_for_no_references("w0", "w2")
 
 
+@pytest.mark.processes
 def test_an_injected_failure_of_a_creating_call_surfaces_on_use(tmp_path):
     with processes(tmp_path, 2, seed=0):
         DefaultAgent.get().options.drop_calls = 1
@@ -125,6 +138,7 @@ def test_an_injected_failure_of_a_creating_call_surfaces_on_use(tmp_path):
         wait_for_no_references("w0", "w1")
 
 
+@pytest.mark.processes
 def test_an_interrupted_call_leaves_the_group_usable(tmp_path):
     def interrupt_the_wait():
         rpc.rpc_async(1, work.block, ("a began",)).wait()
@@ -149,6 +163,7 @@ def interrupted(*_):
     raise KeyboardInterrupt
 
 
+@pytest.mark.processes
 def test_a_request_interrupted_before_it_leaves_does_not_hold_up_shutdown(tmp_path, monkeypatch):
     with processes(tmp_path, 2):
         rpc.rpc_async(1, work.echo).wait()
@@ -159,6 +174,7 @@ def test_a_request_interrupted_before_it_leaves_does_not_hold_up_shutdown(tmp_pa
         rpc.shutdown(timeout=30)
 
 
+@pytest.mark.processes
 def test_interrupted_encryption_ends_the_connection_at_once(tmp_path, monkeypatch):
     with processes(tmp_path, 2, **self_signed(tmp_path)):
         rpc.rpc_async(1, work.echo).wait()

@@ -59,6 +59,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("start_method", ["fork", "spawn"])
 def test_a_script_needs_no_set_up_and_can_start_again(tmp_path, start_method):
     (tmp_path / "script.py").write_text(textwrap.dedent(SCRIPT))
@@ -74,6 +75,7 @@ def test_a_script_needs_no_set_up_and_can_start_again(tmp_path, start_method):
     assert (tmp_path / "splitstep/secret").stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.processes
 def test_the_manuals_example(tmp_path):
     (tmp_path / "example.py").write_text(
         (ROOT / "docs/rpc.md").read_text().split("```")[1].removeprefix("python")
@@ -88,6 +90,7 @@ def test_the_manuals_example(tmp_path):
     assert (result.stdout, result.stderr) == ("3\n[0. 2. 4.]\n", "")
 
 
+@pytest.mark.processes
 def test_shutdown_waits_for_calls_that_other_calls_set_off(tmp_path):
     def hop(left):
         time.sleep(0.03)

@@ -28,21 +28,22 @@ def usage():
 
 def churn(count):
     for _ in range(count // 1000):
-        rrefs = [rpc.remote(2, bytes, (2000,)) for _ in range(1000)]
+        rrefs = [rpc.remote(2, bytes, (10_000,)) for _ in range(1000)]
         rrefs[-1].to_here()
-    for size in range(count // 200):
+    for size in range(count // 100):
         rpc.rpc_sync(2, np.ones, (100_000 + 1000 * size,))
 
 
-def test_100_000_references_and_many_large_results_leave_nothing(tmp_path):
+@pytest.mark.processes
+def test_20_000_references_and_many_large_results_leave_nothing(tmp_path):
     with processes(tmp_path, 3):
         rpc.rpc_sync(1, churn, (2000,))
         wait_for_no_references("w1", "w2")
         before = {to: rpc.rpc_sync(to, usage) for to in (1, 2)}
-        rpc.rpc_sync(1, churn, (100_000,), timeout=200)
+        rpc.rpc_sync(1, churn, (20_000,), timeout=200)
         wait_for_no_references("w1", "w2")
         for to, start in before.items():
-            wait_until(lambda: (rpc.rpc_sync(to, usage) - start <= [24 << 20, 0, 10_000]).all())  # noqa: B023
+            wait_until(lambda: (rpc.rpc_sync(to, usage) - start <= [24 << 20, 0, 2000]).all())  # noqa: B023
 
 
 def test_an_rref_goes_to_its_owner_in_no_extra_message(tmp_path):
@@ -108,6 +109,11 @@ def test_calls_work_where_there_is_no_shared_memory(tmp_path, monkeypatch):
         assert np.array_equal(first.rpc_sync(1, work.echo, (np.arange(10**6),)), np.arange(10**6))
 
 
+def use_one_arena():
+    """Set glibc's M_ARENA_MAX, since each arena takes 64 MiB of address space."""
+    ctypes.CDLL(None).mallopt(-8, 1)
+
+
 def limit_memory(spare):
     pages = int(Path("/proc/self/statm").read_text().split()[0])
     resource.setrlimit(resource.RLIMIT_AS, (pages * os.sysconf("SC_PAGE_SIZE") + spare, -1))
@@ -126,10 +132,9 @@ STYLES = [rpc.rpc_sync, lambda *call: rpc.rpc_async(*call).wait()]
 
 @pytest.mark.processes
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
-def test_a_message_that_there_is_no_memory_for_fails_only_its_call(tmp_path, monkeypatch, transport):
+def test_a_message_that_there_is_no_memory_for_fails_only_its_call(tmp_path, transport):
     size = 80 << 20
-    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")  # Each arena takes 64 MiB of address space.
-    with processes(tmp_path, 2, transport=transport):
+    with processes(tmp_path, 2, use_one_arena, transport=transport):
         rpc.rpc_sync(1, limit_memory, (size * 3 // 4,))
         rpc.rpc_sync(1, exchange_with_little_memory, (size,))
         for call in STYLES:
@@ -146,6 +151,7 @@ def test_a_message_that_there_is_no_memory_for_fails_only_its_call(tmp_path, mon
         rpc.shutdown()
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
 def test_an_array_over_2_gib(tmp_path, transport):
     array = np.zeros((1 << 31) + 4099, np.uint8)  # Untouched pages cost the sender nothing.

@@ -91,6 +91,7 @@ def test_only_the_interface_that_reaches_the_master_is_listened_on(agent):
     assert {sock.getsockname()[0] for sock in listeners} == {"127.0.0.1"}
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("mistake", ["secret", "certificate", "no TLS"])
 def test_a_misconfigured_worker_is_refused_and_the_job_goes_on(tmp_path, mistake):
     settings = {"init_method": f"tcp://127.0.0.1:{free_port()}", "secret": SECRET, "join_timeout": 60}
@@ -171,7 +172,9 @@ def test_fuzzed_and_replayed_handshakes_are_refused(side):
             side(stream, b"secret", time.monotonic() + 30)
 
 
-def test_fuzzed_frames_are_parsed_or_refused():
+def test_fuzzed_frames_are_parsed_or_refused(monkeypatch):
+    monkeypatch.setattr("splitstep.rpc._transport.channel.MAX_HEAD_BYTES", 1 << 20)  # Less to allocate.
+
     def channel(stream):
         return Channel(stream, PrivatePool(), MessageStats(), 1 << 20)
 

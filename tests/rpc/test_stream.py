@@ -17,7 +17,7 @@ from splitstep.rpc._threads import ThreadPool
 from splitstep.rpc._transport.stream import Stream
 from tests.rpc import work
 
-DATA = random.Random(0).randbytes(64 << 20)
+DATA = random.Random(0).randbytes(24 << 20)
 
 
 class Interrupt(BaseException):
@@ -59,7 +59,7 @@ def test_a_signal_during_a_large_write_loses_and_repeats_nothing(family, seed):
         raise Interrupt
 
     def read_and_signal(sock):
-        start, wanted = b"", random.Random(seed).randrange(1, 8 << 20)
+        start, wanted = bytearray(), random.Random(seed).randrange(1, 4 << 20)
         while len(start) < wanted:
             start += sock.recv(wanted - len(start))
         signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)

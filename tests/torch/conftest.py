@@ -1,10 +1,8 @@
-import multiprocessing.forkserver
-import multiprocessing.resource_tracker
-
 import pytest
 import torch
 
 from splitstep.torch import rpc
+from tests.rpc.cluster import stop_fork_server
 from tests.torch import workers
 
 
@@ -15,8 +13,7 @@ def fork_server():
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
-    multiprocessing.forkserver._forkserver._stop()
-    multiprocessing.resource_tracker._resource_tracker._stop()
+    stop_fork_server()
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from splitstep.torch import autograd, rpc
 from tests.rpc.cluster import wait_until
 from tests.torch.workers import NAMES, identity, is_freed, wait_for_no_contexts
 
-pytestmark = pytest.mark.usefixtures("group")
+pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("group")]
 
 
 def leaf(seed):

@@ -15,7 +15,11 @@ from splitstep.torch import RemoteModule, _futures, autograd, rpc
 from tests.rpc.cluster import wait_until
 from tests.torch.workers import NAMES, identity, is_freed
 
-pytestmark = [pytest.mark.usefixtures("group"), pytest.mark.filterwarnings("ignore:Sparse")]
+pytestmark = [
+    pytest.mark.processes,
+    pytest.mark.usefixtures("group"),
+    pytest.mark.filterwarnings("ignore:Sparse"),
+]
 released = threading.Event()
 
 

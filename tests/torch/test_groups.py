@@ -17,6 +17,8 @@ from splitstep.torch import DistributedOptimizer, RemoteModule, autograd, rpc
 from tests.rpc.cluster import free_port, wait_until
 from tests.torch.workers import identity, join, live_contexts, run_ranks, wait_for_no_contexts
 
+pytestmark = pytest.mark.processes
+
 
 class Head(nn.Module):
     def __init__(self):

@@ -7,7 +7,11 @@ from torch.testing import assert_close
 
 from splitstep.torch import DistributedOptimizer, RemoteModule, _sparse_adagrad, autograd, rpc
 
-pytestmark = [pytest.mark.usefixtures("group"), pytest.mark.filterwarnings("ignore:Sparse")]
+pytestmark = [
+    pytest.mark.processes,
+    pytest.mark.usefixtures("group"),
+    pytest.mark.filterwarnings("ignore:Sparse"),
+]
 CLASSES = [c for c in vars(optim).values() if isinstance(c, type) and c is not optim.Optimizer]
 
 

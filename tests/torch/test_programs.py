@@ -1,11 +1,21 @@
 """Whole programs, run as users run them."""
 
+import contextlib
+import functools
+import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+import torch
+
 from tests.jobs import start_command
+from tests.torch.workers import run_ranks
+
+pytestmark = pytest.mark.processes
 
 ROOT = Path(__file__).parents[2]
 
@@ -114,6 +124,22 @@ def python(tmp_path, *arguments, **variables):
     return result.stdout
 
 
+def run_as_main(rank, script, folder):
+    os.environ["XDG_CONFIG_HOME"] = str(folder)
+    sys.argv = [str(script)]
+    torch.multiprocessing.spawn = functools.partial(
+        torch.multiprocessing.start_processes, start_method="fork"
+    )
+    with open(folder / "printed", "w") as output, contextlib.redirect_stdout(output):
+        runpy.run_path(str(script), run_name="__main__")
+
+
+def forked(tmp_path, script):
+    """Return what a script prints. It and its workers are forked with PyTorch loaded, which saves seconds."""
+    run_ranks(run_as_main, 1, script, tmp_path)
+    return (tmp_path / "printed").read_text()
+
+
 def test_an_unchanged_program_under_torchrun(tmp_path):
     (tmp_path / "program.py").write_text(UNCHANGED)
     (tmp_path / "sitecustomize.py").write_text("import os; os.environ['HIDDEN_SITE'] = 'ran'")
@@ -131,11 +157,11 @@ def test_it_needs_neither_pytorchs_rpc_nor_jax(tmp_path):
 
 def test_torchscript_is_refused_where_it_uses_rpc(tmp_path):
     (tmp_path / "program.py").write_text(SCRIPTED)
-    assert python(tmp_path, tmp_path / "program.py").splitlines() == [*["True"] * 5, "1.0"]
+    assert forked(tmp_path, tmp_path / "program.py").splitlines() == [*["True"] * 5, "1.0"]
 
 
 def test_the_example_learns(tmp_path):
-    printed = python(tmp_path, ROOT / "examples/torch_model_parallel.py")
+    printed = forked(tmp_path, ROOT / "examples/torch_model_parallel.py")
     assert float(re.search(r"test accuracy (\S+)", printed)[1]) > 0.95
 
 

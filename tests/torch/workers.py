@@ -11,7 +11,7 @@ from splitstep.torch import rpc
 from splitstep.torch._contexts import contexts
 from tests.rpc.cluster import SECRET, wait_until
 
-PRELOADED = ["splitstep.torch", "torch._dynamo", "torch.testing", "pytest"]
+PRELOADED = ["splitstep.torch", "torch._dynamo", "torch.distributed.optim", "torch.testing", "pytest"]
 NAMES = ["w0", "w1", "w2"]
 processes = multiprocessing.get_context("forkserver")
 
