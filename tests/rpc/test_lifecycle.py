@@ -14,6 +14,7 @@ import pytest
 from splitstep import rpc
 from splitstep.rpc import backend_registry
 from splitstep.rpc._agent import Deferred, current_agent, start_agent
+from splitstep.rpc._membership.group import Group
 from tests.rpc import work
 from tests.rpc.cluster import ROOT, SECRET, agents, free_port, join, processes, wait_until
 
@@ -167,17 +168,24 @@ def served():
     return Deferred(service) if isinstance(service, Future) else service
 
 
-def test_a_newcomer_takes_the_name_and_rank_of_a_lost_worker(tmp_path):
+def test_a_newcomer_takes_the_name_and_rank_of_a_lost_worker(tmp_path, monkeypatch):
+    def add_late(group, member, link, add=Group.add):
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(0.02)  # So that the newcomer has returned from joining by then.
+        return add(group, member, link)
+
     def enter(rank, service):
         method = f"file://{tmp_path}/meet"
         return start_agent(f"w{rank}", rank, None, service=service, init_method=method, secret=SECRET)
 
+    monkeypatch.setattr(Group, "add", add_late)
     later = Future()
     host, bystander, replaced = enter(0, later), enter(1, "bystander"), enter(2, 0)
     for incarnation in range(1, 4):
         assert host.rpc_sync("w2", served) == bystander.rpc_async(2, served).wait() == incarnation - 1
         replaced.shutdown(graceful=False)
         replaced = enter(2, incarnation)
+        assert bystander.rpc_sync("w2", served) == incarnation
         assert replaced.rpc_sync("w1", served) == "bystander"
     answer = replaced.rpc_async("w0", served)
     later.set_result("host")

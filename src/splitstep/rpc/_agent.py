@@ -138,7 +138,8 @@ class Agent:
 
     def get_worker_infos(self) -> list[WorkerInfo]:
         """Return the group's live workers in order of rank."""
-        return sorted((peer.info for peer in list(self.group.members.values())), key=lambda info: info.id)
+        with self.group.changed:
+            return sorted((peer.info for peer in self.group.members.values()), key=lambda info: info.id)
 
     def on_worker_lost(self, callback: Callable[[WorkerLostError], object]) -> None:
         """Call back, on a thread of its own, for each worker that is or has been lost."""
@@ -172,7 +173,7 @@ class Agent:
         return f"GloballyUniqueId(created_on={identifier[0] % (1 << _RANK_BITS)}, local_id={identifier[1]})"
 
     def _find(self, to: To) -> Peer:
-        if type(to) is str and (peer := self.group.directory.get(to)) is not None:
+        if type(to) is str and (peer := self.group.directory.get(to)) is not None and not peer.gone:
             return peer
         return to if isinstance(to, Peer) else self.group.find(to)
 

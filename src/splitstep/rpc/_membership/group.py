@@ -60,7 +60,9 @@ class Group:
                 raise ValueError(
                     f"A worker is named by a string, a rank or a WorkerInfo, not {to!r}."
                 ) from None
-        if (peer := self.directory.get(key)) is None:
+        with self.changed:  # A newcomer is told that it is in, and then added, under this lock.
+            peer = self.directory.get(key)
+        if peer is None:
             names = sorted(member.info.name for member in list(self.members.values()))
             known = ", ".join(names[:20]) + (", ..." if len(names) > 20 else "")
             raise RuntimeError(f"RPC could not find destination {to!r}. The workers are: {known}.")
