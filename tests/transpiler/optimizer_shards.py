@@ -1,13 +1,21 @@
-"""Runs an `OptimizerSplit` the way shards do, in one process, beside plain optax."""
+"""Runs an optimizer's rules on the stores of several shards, in one process, beside plain optax."""
 
 import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 import optax
 
+from splitstep._jax.rule import OptaxRule, make_rule
 from splitstep._jax.transpiler.leaves import take_apart
+from splitstep._jax.transpiler.model import trace_model
+from splitstep._jax.transpiler.optimizer.programs import emit_update, with_optimizer_args
 from splitstep._jax.transpiler.optimizer.split import split_optimizer
+from splitstep._spec.arrays import Rows
+from splitstep._spec.layout import Layout
+from splitstep._tables.store import Store
 
 # Tests are bound by compiling, and run each program only a few times.
 jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
@@ -17,161 +25,116 @@ def analyse(optimizer, params, args=None):
     return split_optimizer(optimizer, take_apart(params)[1], args)
 
 
-def random_layout(split, leaves, shards, rng):
-    """Per trained param, the shards of its stripes."""
-    return {
-        number: rng.permutation(shards)[
-            : 1 if number in split.whole else rng.integers(1, shards + 1)
-        ].tolist()
-        for number, leaf in enumerate(leaves)
-        if leaf.inexact
-    }
+def model_of(optimizer, params, lazy=False):
+    return trace_model(lambda params, batch: 0.0, optimizer, params, lazy)
+
+
+def layout_of(model, places):
+    """`places` has the shards of each param's partitions. One that must stay whole takes the first."""
+    places = tuple(tuple(shards[: None if model.divisible(p) else 1]) for p, shards in enumerate(places))
+    return Layout(model.spec, 1 + max(map(max, places)), places)
 
 
 def padded(rows, size):
-    garbage = np.nan if jax.numpy.issubdtype(rows.dtype, jax.numpy.inexact) else 77
-    return np.concatenate([rows, np.full((size - len(rows), *rows.shape[1:]), garbage, rows.dtype)])
+    return np.concatenate([rows, np.full((size - len(rows), *rows.shape[1:]), np.nan, rows.dtype)])
 
 
 class Cluster:
-    """Striped shards that are handed only the touched rows wherever that is exact, or `lazy`.
+    """Shards that get a matrix's gradient as its rows that are not zero, and any other's whole.
 
-    Without `compiled` they run operation by operation, which is quicker when many tests share shapes.
+    Without `lower` XLA updates every table. Without `compiled` it runs operation by operation, which is
+    quicker when many tests share shapes.
     """
 
     def __init__(
-        self,
-        optimizer,
-        params,
-        shards,
-        *,
-        layout=None,
-        seed=0,
-        args=None,
-        lazy=False,
-        export=False,
-        compiled=True,
+        self, optimizer, params, places, *, args=None, lazy=False, lower=True, export=False, compiled=True
     ):
-        arrays, self.skeleton = take_apart(params)
-        self.split = split_optimizer(optimizer, self.skeleton, args)
-        self.layout = layout or random_layout(
-            self.split, self.skeleton.leaves, shards, np.random.default_rng(seed)
-        )
-        self.layout = {
-            p: stripes[: 1 if p in self.split.whole else None] for p, stripes in self.layout.items()
-        }
-        self.held = [{p for p, stripes in self.layout.items() if shard in stripes} for shard in range(shards)]
-        # Shards take turns, so that both kinds of program are run. One with no rows gets padding.
-        swept = set() if lazy else set(self.split.moves_untouched)
-        self.unpadded = [
-            {p for p in swept if self.skeleton.leaves[p].rows >= shards and shard % 2}
-            for shard in range(shards)
+        model = model_of(optimizer, params, lazy)
+        model = self.model = with_optimizer_args(model, args) if args else model
+        self.split, self.compiled = model.split, compiled or export
+        if not lower:
+            model.split.lower = lambda param: "the test says so"
+        self.layout = layout = layout_of(model, places)
+        self.dense = frozenset(p for p in model.trained if len(model.leaves[p].shape) < 2)
+        self.rules = [
+            make_rule(model, layout, shard, self.dense, self._arguments(args))
+            if export
+            else OptaxRule(emit_update(model, layout, shard, self.dense), jax.enable_x64.value)
+            for shard in layout.shards
         ]
-        self.programs = [self.split.program(self.held, s, self.unpadded[s]) for s in range(shards)]
-        self.lazy, self.export, self.compiled = lazy, export, compiled
-        self.arrays = [np.array(array) for array in arrays]
-        self.state_arrays = [
-            np.array(array) for array in (jit(self.split.init) if compiled else self.split.init)(arrays)
-        ]
-        self.functions = {}
+        arrays = take_apart(params)[0]
+        arrays += (jit(model.split.init) if compiled else model.split.init)(arrays)
+        self.stores = [Store(model.spec, partitions) for partitions in layout.partitions]
+        for store in self.stores:
+            for number, partition in store.partitions.items():
+                store.writable(number)[...] = np.asarray(arrays[number])[partition.selector]
         self.totals = []
 
     @property
     def params(self):
-        return self.skeleton.fill(self.arrays)
+        return self.model.params.fill(self.arrays[: len(self.model.params.leaves)])
 
     @property
     def state(self):
-        return self.split.state.fill(self.state_arrays)
+        return self.split.state.fill(self.arrays[len(self.model.params.leaves) :])
+
+    @property
+    def arrays(self):
+        arrays = [np.zeros(leaf.shape, leaf.dtype) for leaf in self.model.leaves]
+        for shard, store in enumerate(self.stores):
+            for number, partition in store.partitions.items():
+                values = store.read(number)
+                assert (values.dtype, values.shape) == (partition.array.dtype, partition.shape)
+                if shard and self.model.spec.owner(number) is None:
+                    np.testing.assert_array_equal(arrays[number], values)
+                arrays[number][partition.selector] = values
+        return arrays
 
     def step(self, grads, args=None):
-        grads = dict(zip(self.layout, map(np.asarray, jax.tree.leaves(grads)), strict=True))
-        rows = [self._rows(shard, grads) for shard in range(len(self.programs))]
-        inputs = [self._inputs(shard, rows[shard], grads, args) for shard in range(len(rows))]
-        self.totals = []
-        first = self.programs[0]
-        for stage, (names, types) in enumerate(zip(first.combine, first.totals, strict=True)):
-            parts = [self._call(shard, stage, each) for shard, each in enumerate(inputs)]
-            for name, struct, *arrays in zip(names, types, *parts, strict=True):
-                assert {(array.shape, array.dtype) for array in arrays} == {(struct.shape, struct.dtype)}
-                self.totals.append(functools.reduce(getattr(np, name), map(np.asarray, arrays)))
-        results = [self._call(shard, len(first.combine), each) for shard, each in enumerate(inputs)]
-        copies = {}
-        for program, taken, (params, state) in zip(self.programs, rows, results, strict=True):
-            for number, array in zip(program.params, params, strict=True):
-                self._store(self.arrays[number], taken[number], array)
-            for index, array in zip(program.state, state, strict=True):
-                home = self.split.homes[index]
-                self._store(self.state_arrays[index], taken[home.param] if home.by_rows else None, array)
-                if home.param is None:
-                    np.testing.assert_array_equal(copies.setdefault(index, array), array)
+        grads = dict(zip(self.model.trained, map(np.asarray, jax.tree.leaves(grads)), strict=True))
+        parts, self.totals = {}, []
 
-    def _rows(self, shard, grads):
-        rows = {}
-        for number in self.programs[shard].params:
-            stripes, grad = self.layout[number], grads[number]
-            rows[number] = None
-            if number not in self.split.whole:
-                rows[number] = np.arange(stripes.index(shard), len(grad), len(stripes))
-                if self.lazy or number not in self.split.moves_untouched:
-                    touched = (grad != 0).reshape(len(grad), -1).any(axis=1)
-                    rows[number] = rows[number][touched[rows[number]]]
-        return rows
+        def combine():
+            for name, *arrays in zip(parts[0][1], *(parts[s][0] for s in self.layout.shards), strict=True):
+                assert len({(array.shape, array.dtype) for array in arrays}) == 1
+                self.totals.append(functools.reduce(getattr(np, name), arrays))
 
-    def _inputs(self, shard, rows, grads, args):
-        program, homes = self.programs[shard], self.split.homes
+        barrier = threading.Barrier(len(self.stores), combine, timeout=120)
 
-        def take(array, number):
-            if number is None or rows[number] is None:
-                return array.copy()
-            if number in self.unpadded[shard]:
-                return array[rows[number]]
-            return padded(array[rows[number]], len(array) // len(self.layout[number]) + 2)
+        def run(shard):
+            def reduce(values, names):
+                parts[shard] = values, names
+                barrier.wait()
+                return self.totals[-len(values) :]
 
-        return (
-            [take(grads[number], number) for number in program.params],
-            [take(self.arrays[number], number) for number in program.params],
-            [take(self.state_arrays[i], homes[i].param if homes[i].by_rows else None) for i in program.state],
-            np.array([1 if taken is None else len(taken) for taken in rows.values()], np.int32),
-            [np.asarray(value) for value in jax.tree.leaves(args)],
-        )
+            store, rule = self.stores[shard], self.rules[shard]
+            try:
+                with jax.disable_jit(not self.compiled):
+                    rule.apply(store, self._gradients(store, grads), self._arguments(args), reduce)
+            except threading.BrokenBarrierError:
+                return  # Another shard's error is the one to see.
+            except BaseException:
+                barrier.abort()
+                raise
+            for buffer in rule._padded._scratch._buffers.values():
+                buffer.fill(np.nan if jax.numpy.issubdtype(buffer.dtype, np.inexact) else 77)
+
+        with ThreadPoolExecutor(len(self.stores)) as pool:
+            list(pool.map(run, self.layout.shards))
+        assert not barrier.broken
+
+    def _gradients(self, store, grads):
+        gradients = {}
+        for param in grads.keys() & store.partitions.keys() - self.model.frozen:
+            gradient = gradients[param] = np.array(grads[param][store.partitions[param].selector])
+            if param not in self.dense:
+                ids = np.flatnonzero((gradient != 0).reshape(len(gradient), -1).any(axis=1))
+                gradients[param] = Rows(ids, gradient[ids], len(gradient) + 1)
+        return gradients
 
     @staticmethod
-    def _store(target, rows, array):
-        assert array.dtype == target.dtype
-        if rows is None:
-            assert array.shape == target.shape
-            target[...] = array
-        else:
-            target[rows] = np.asarray(array)[: len(rows)]
-
-    def _call(self, shard, stage, inputs):
-        if (shard, stage) not in self.functions:
-            function = self.programs[shard].stages[stage]
-            if self.export:
-                exported = jax.export.export(jax.jit(function))(*self._symbolic(shard, inputs))
-                function = jax.export.deserialize(exported.serialize()).call
-            self.functions[shard, stage] = jit(function) if self.export or self.compiled else function
-        return self.functions[shard, stage](*inputs, list(self.totals))
-
-    def _symbolic(self, shard, inputs):
-        program, scope = self.programs[shard], jax.export.SymbolicScope()
-
-        def struct(array, number):
-            if number is None or number in self.split.whole:
-                return array
-            (rows,) = jax.export.symbolic_shape(f"n{number}", scope=scope)
-            return jax.ShapeDtypeStruct((rows, *array.shape[1:]), array.dtype)
-
-        grads, params, state, counts, args = inputs
-        return (
-            list(map(struct, grads, program.params)),
-            list(map(struct, params, program.params)),
-            list(map(struct, state, [self.split.homes[index].param for index in program.state])),
-            counts,
-            args,
-            list(self.totals),
-        )
+    def _arguments(args):
+        return [np.asarray(value) for value in jax.tree.leaves(args)]
 
 
 def plain_stepper(optimizer):
@@ -208,11 +171,11 @@ def assert_same(actual, expected, rtol=1e-9, atol=1e-11):
 
 
 def check_parity(
-    optimizer, params, shards=2, *, steps=4, seed=0, args=None, grads=sparse_grads, tolerance=(), **options
+    optimizer, params, places, *, steps=4, seed=0, args=None, grads=sparse_grads, tolerance=(), **options
 ):
     """Steps a cluster and plain optax alike, compares them, and returns the cluster."""
     rng = np.random.default_rng(seed)
-    cluster = Cluster(optimizer, params, shards, seed=seed, args=args and args(0), **options)
+    cluster = Cluster(optimizer, params, places, args=args and args(0), **options)
     plain = plain_stepper(optimizer)
     if cluster.compiled:
         plain, state = jit(plain), jit(optimizer.init)(params)

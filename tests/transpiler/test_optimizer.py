@@ -9,13 +9,12 @@ from jax.experimental import io_callback
 from optax import contrib
 
 from splitstep._jax.transpiler.leaves import struct_of
-from splitstep._jax.transpiler.optimizer.split import Home
+from splitstep._spec.model import Home
 from tests.transpiler.optimizer_shards import (
     Cluster,
     analyse,
     assert_same,
     check_parity,
-    padded,
     plain_stepper,
     random_params,
     sparse_grads,
@@ -23,7 +22,7 @@ from tests.transpiler.optimizer_shards import (
 
 SHAPES = {"bias": (3,), "table": (7, 4)}
 TABLE = 1
-STRIPED = {0: [0, 1], 1: [1, 0]}
+PARTITIONED = [[0, 1], [1, 0]]
 BOTH = [{0, 1}, {0, 1}]
 
 
@@ -45,8 +44,12 @@ def on_matrices(change):
     return optax.stateless_with_tree_map(lambda g, p: change(g, p) if g.ndim == 2 else g)
 
 
+def stages_of(split, held, shard=0, unpadded=()):
+    return split.schedule(held).stages(shard, unpadded, {})
+
+
 def parity(optimizer, **options):
-    return check_parity(optimizer, params(), layout=STRIPED, compiled=False, **options)
+    return check_parity(optimizer, params(), PARTITIONED, compiled=False, **options)
 
 
 STAY_PUT = {
@@ -81,7 +84,10 @@ MOVE = {
 
 @pytest.mark.parametrize("name", STAY_PUT)
 def test_touched_rows_suffice(name):
-    assert TABLE not in parity(STAY_PUT[name]).split.moves_untouched
+    model = parity(STAY_PUT[name], steps=3).model
+    assert model.stays_put(TABLE) and model.lowered(TABLE)
+    assert (TABLE in model.frozen) == (name == "frozen")
+    parity(STAY_PUT[name], steps=2, lower=False)
 
 
 @pytest.mark.parametrize("name", MOVE)
@@ -127,76 +133,39 @@ def test_what_keeps_rows_apart_is_cut(change):
 
 def test_params_that_the_optimizer_mixes_stay_whole_on_their_own_shards():
     swap = optax.stateless(lambda g, p: {"a": g["b"] * 0.1, "b": g["a"] * p["b"]})
-    cluster = check_parity(swap, params(shapes={"a": (7, 4), "b": (7, 4)}), layout={0: [0], 1: [1]})
+    cluster = check_parity(swap, params(shapes={"a": (7, 4), "b": (7, 4)}), [[0], [1]])
     assert list(cluster.split.whole) == [0, 1]
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "stages", "in_step"),
+    ("optimizer", "stages"),
     [
-        (optax.adamw(optax.linear_schedule(0.1, 0.01, 3)), 1, None),
-        (clipped(optax.adam(0.1)), 2, None),
-        (optax.apply_if_finite(clipped(optax.adam(0.1)), 1), 2, None),
-        (optax.MultiSteps(clipped(optax.sgd(0.1)), 2), 2, "opt_state.mini_step"),
-        (optax.lamb(0.1), 3, "params['bias']"),  # optax.safe_norm takes each norm twice.
-        (clipped(optax.lamb(0.1)), 4, "params['bias']"),
+        (optax.adamw(optax.linear_schedule(0.1, 0.01, 3)), 1),
+        (clipped(optax.adam(0.1)), 2),
+        (optax.apply_if_finite(clipped(optax.adam(0.1)), 1), 2),
+        (optax.MultiSteps(clipped(optax.sgd(0.1)), 2), 2),
+        (optax.lamb(0.1), 3),  # optax.safe_norm takes each norm twice.
+        (clipped(optax.lamb(0.1)), 4),
     ],
 )
-def test_stages_and_whether_shards_must_be_in_step(optimizer, stages, in_step):
+def test_exchanges_are_few_and_the_same_whichever_tables_are_lowered(optimizer, stages):
     split = analyse(optimizer, params())
-    assert len(split.program(BOTH, 0).stages) == stages
-    assert len(split.program([{0, 1}], 0).stages) == 1
-    assert split.out_of_step([{0, 1}]) is None
-    if in_step is None:
-        assert split.out_of_step(BOTH) is None
-    else:
-        assert in_step in split.out_of_step(BOTH)
-        with pytest.raises(ValueError, match="must be in step"):
-            split.push_totals(BOTH)
+    plain = stages_of(split, BOTH).stages
+    assert len(plain) == stages
+    assert len(stages_of(split, [{0, 1}]).stages) == 1
+    lowered = split.schedule(BOTH).stages(0, (), {TABLE: split.lower(TABLE)}).stages
+    assert [stage.totals for stage in lowered if stage.totals] == [stage.totals for stage in plain[:-1]]
 
 
 def test_a_norm_of_one_shards_param_takes_no_stage():
-    assert len(analyse(optax.lamb(0.1), params()).program([{0}, {1}], 0).stages) == 1
+    assert len(stages_of(analyse(optax.lamb(0.1), params()), [{0}, {1}]).stages) == 1
 
 
 def test_a_global_norm_over_many_whole_params_is_one_small_array():
     shapes = {f"{number:02}": (5, 4) if number % 3 else () for number in range(18)}
     split = analyse(clipped(contrib.muon(0.1)), params(shapes=shapes))
-    program = split.program([range(0, 18, 2), range(1, 18, 2), ()], 2)
-    assert program.combine == (("add",),)
-    assert program.totals[0][0].shape == (18,)
-
-
-def test_a_trainer_can_compute_the_totals_of_its_push():
-    optimizer = optax.apply_if_finite(optax.chain(optax.clip_by_block_rms(0.1), clipped(optax.adam(0.1))), 1)
-    cluster = Cluster(optimizer, params(), 2, layout=STRIPED, compiled=False)
-    grads = sparse_grads(params(), np.random.default_rng(0))
-    grads["table"][5:] = 0
-    cluster.step(grads)
-    pushed = [grads["bias"], np.concatenate([grads["table"][:5], np.full((1, 4), np.nan)])]
-    totals = cluster.split.push_totals(cluster.held)
-    assert_same(jax.jit(totals)([pushed[0], grads["table"]], np.array([3, 7], np.int32), []), cluster.totals)
-    sparse = analyse(clipped(optax.sgd(0.1)), params()).push_totals(BOTH)
-    assert_same(
-        sparse(pushed, np.array([3, 5], np.int32), []), [np.array([(g**2).sum() for g in grads.values()])]
-    )
-
-
-@pytest.mark.parametrize("lazy", [False, True])
-@pytest.mark.parametrize(
-    "first",
-    [optax.clip_by_block_rms(0.1), on_matrices(lambda g, p: g * g.max() / jnp.mean(g * g + 1))],
-    ids=["zeros count in a mean", "zeros count in a sum and a maximum"],
-)
-def test_totals_from_the_touched_rows_count_the_others_unless_lazy(first, lazy):
-    optimizer = optax.chain(first, clipped(optax.adam(0.1)))
-    cluster = Cluster(optimizer, params(), 2, layout=STRIPED, lazy=lazy, compiled=False)
-    grads = {"bias": np.ones(3), "table": -np.abs(params()["table"])}
-    grads["table"][3:] = 0
-    cluster.step(grads)
-    pushed = [grads["bias"], padded(grads["table"][:3], 4)]
-    totals = cluster.split.push_totals(cluster.held, [TABLE] if lazy else [])
-    assert_same(totals(pushed, np.array([3, 3], np.int32), []), cluster.totals)
+    first, _ = stages_of(split, [range(0, 18, 2), range(1, 18, 2), ()], 2).stages
+    assert (first.combine, first.totals[0].shape) == (("add",), (18,))
 
 
 def test_a_nan_on_one_shard_skips_the_update_on_all():
@@ -211,12 +180,18 @@ def test_a_nan_on_one_shard_skips_the_update_on_all():
 
 
 @pytest.mark.parametrize(
-    "optimizer", [optax.adamw(0.1), optax.lamb(0.1), optax.adafactor(0.1, min_dim_size_to_factor=2)]
+    "optimizer",
+    [
+        optax.adamw(0.1),
+        optax.lamb(0.1),
+        optax.adafactor(0.1, min_dim_size_to_factor=2),
+        optax.chain(on_matrices(lambda g, p: g * g.max() / jnp.mean(g * g + 1)), optax.adam(0.1)),
+    ],
 )
 def test_lazy_is_optax_on_the_touched_rows(optimizer):
     rng, touched = np.random.default_rng(0), np.array([0, 2, 3, 5, 6])
     start = params(shapes={"table": (7, 4)})
-    cluster = Cluster(optimizer, start, 2, layout={0: [0, 1]}, lazy=True, compiled=False)
+    cluster = Cluster(optimizer, start, [[0, 1]], lazy=True, compiled=False)
     small = {"table": start["table"][touched]}
     plain, state = jax.jit(plain_stepper(optimizer)), optimizer.init(small)
     for _ in range(3):
@@ -230,18 +205,18 @@ def test_lazy_is_optax_on_the_touched_rows(optimizer):
 
 @pytest.mark.parametrize("optimizer", [optax.sm3(0.1), optax.adafactor(0.1, min_dim_size_to_factor=2)])
 def test_a_lazy_round_that_touches_nothing_does_no_harm(optimizer):
-    cluster = Cluster(optimizer, params(), 2, layout=STRIPED, lazy=True, compiled=False)
+    cluster = Cluster(optimizer, params(), PARTITIONED, lazy=True, compiled=False)
     cluster.step(jax.tree.map(np.zeros_like, params()))
     assert_same(cluster.params, params())
     cluster.step(params())
-    assert all(np.isfinite(array).all() for array in [*cluster.arrays, *cluster.state_arrays])
+    assert all(np.isfinite(array).all() for array in cluster.arrays)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.bfloat16, 2**-6), (np.float16, 2**-9)])
 def test_half_precision_keeps_its_dtype_and_is_summed_in_float32(dtype, tolerance):
     optimizer = clipped(optax.adagrad(optax.linear_schedule(0.1, 0.01, 3), eps=1e-3))
     with jax.enable_x64(False):
-        cluster = check_parity(optimizer, params(dtype), layout=STRIPED, tolerance=(tolerance, tolerance))
+        cluster = check_parity(optimizer, params(dtype), PARTITIONED, tolerance=(tolerance, tolerance))
     assert not cluster.split.moves_untouched
     assert [total.dtype for total in cluster.totals] == [np.float32]
 
@@ -249,7 +224,7 @@ def test_half_precision_keeps_its_dtype_and_is_summed_in_float32(dtype, toleranc
 def test_complex_params():
     start = jax.tree.map(lambda p: p * (1 + 2j), params())
     optimizer = clipped(contrib.split_real_and_imaginary(optax.adam(0.1)))
-    assert not check_parity(optimizer, start, layout=STRIPED, compiled=False).split.whole
+    assert not check_parity(optimizer, start, PARTITIONED, compiled=False).split.whole
 
 
 def test_state_has_the_dtype_that_updates_give_it():
@@ -264,7 +239,7 @@ def test_static_and_integer_leaves_are_not_trained():
     tree = {"ids": np.arange(5), "name": "relu", "table": np.ones((7, 4))}
     split = analyse(optax.adagrad(0.1), tree)
     assert split.homes == (Home(1, True),)
-    assert split.program([{1}], 0).params == (1,)
+    assert stages_of(split, [{1}]).params == (1,)
     assert [array.shape for array in split.init([tree["ids"], tree["table"]])] == [(7, 4)]
 
 
@@ -314,9 +289,11 @@ def test_refusals_give_the_reason(optimizer, args, reason):
 def test_a_sweep_of_unpadded_rows_takes_no_more_memory_than_optax():
     optimizer, table = clipped(optax.adam(0.1)), np.zeros((50_000, 32))
     split = analyse(optimizer, [table])
-    (stage,) = split.program([{0}], 0, unpadded=[0]).stages
+    (stage,) = stages_of(split, [{0}], unpadded=[0]).stages
     state = split.init([table])
-    ours = jax.jit(stage, donate_argnums=(1, 2)).lower([table], [table], state, np.int32([50_000]), [], [])
+    ours = jax.jit(stage.function, donate_argnums=(1, 2)).lower(
+        [table], [table], state, np.int32([50_000]), [], [], []
+    )
     plain = jax.jit(plain_stepper(optimizer), donate_argnums=(0, 1)).lower(
         [table], split.state.fill(state), [table], None
     )
@@ -328,11 +305,11 @@ def test_no_program_holds_an_array_as_large_as_the_table():
     table = np.broadcast_to(np.float32(0), (40_000_000, 32))
     split = analyse(optax.apply_if_finite(clipped(optax.adagrad(0.1)), 1), [table])
     rows = jax.ShapeDtypeStruct((100, 32), np.float32)
-    program = split.program([{0}], 0)
+    (stage,) = stages_of(split, [{0}]).stages
     state = [
         rows if home.by_rows else struct_of(leaf)
         for home, leaf in zip(split.homes, split.state.leaves, strict=True)
     ]
     assert "40000000" not in str(
-        jax.make_jaxpr(program.stages[0])([rows], [rows], state, np.int32([9]), [], [])
+        jax.make_jaxpr(stage.function)([rows], [rows], state, np.int32([9]), [], [], [])
     )

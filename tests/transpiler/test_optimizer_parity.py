@@ -1,4 +1,4 @@
-"""Every optimizer and wrapper that optax exports gives plain optax's numbers on striped shards."""
+"""Every optimizer and wrapper that optax exports gives plain optax's numbers on partitioned shards."""
 
 import functools
 import inspect
@@ -122,17 +122,17 @@ def build(name):
 @pytest.mark.parametrize("name", sorted({*EXPORTED, *BUILT} - INSIDE_OTHERS))
 def test_exported_optimizer(name):
     params = random_params(SHAPES, np.random.default_rng(1))
-    layout = {0: [0, 1], 1: [1, 0]}
+    places = [[0, 1], [1, 0]]
     if name == "lookahead":
-        params, layout = optax.LookaheadParams.init_synced(params), {0: [0], 1: [1], 2: [1], 3: [0]}
+        params, places = optax.LookaheadParams.init_synced(params), [[0], [1], [1], [0]]
     args = (lambda step: {"value": 2.0 + step % 2}) if name in NEED_THE_LOSS else None
-    check_parity(build(name), params, layout=layout, args=args, compiled=False)
+    check_parity(build(name), params, places, args=args, compiled=False)
 
 
 @pytest.mark.parametrize("name", ["adafactor", "MultiSteps", "prodigy"])
 def test_exported_with_symbolic_rows(name):
     params = random_params({"cube": (5, 2, 3), "scalar": (), "table": (7, 4)}, np.random.default_rng(2))
-    check_parity(build(name), params, layout={0: [0, 1], 1: [0], 2: [1, 0]}, export=True)
+    check_parity(build(name), params, [[0, 1], [0], [1, 0]], steps=3, lower=name == "prodigy", export=True)
 
 
 LINKS = [
@@ -162,6 +162,14 @@ WRAPPERS = [
 ]
 
 
+def random_places(shapes, rng):
+    shards = rng.integers(1, 4)
+    counts = [rng.integers(1, min([shards, *shape[:1]]) + 1) for shape in shapes.values()]
+    places = [rng.permutation(shards)[:count].tolist() for count in counts]
+    used = sorted({shard for some in places for shard in some})
+    return [[used.index(shard) for shard in some] for some in places]
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_random_chain_on_random_layout(seed):
     rng = np.random.default_rng(seed)
@@ -173,7 +181,8 @@ def test_random_chain_on_random_layout(seed):
     check_parity(
         optimizer,
         random_params(shapes, rng),
-        shards=int(rng.integers(1, 4)),
+        random_places(shapes, rng),
+        lower=seed % 4 > 0,
         seed=seed,
         grads=lambda params, rng: sparse_grads(params, rng, share=rng.random()),
     )
@@ -219,4 +228,11 @@ def test_random_update_rule_on_random_layout(seed):
 
     optimizer = optax.GradientTransformation(lambda params: jnp.ones_like(params["table"]), update)
     params = random_params({"bias": (4,), "table": (4, 4)}, rng)
-    check_parity(optimizer, params, shards=2, steps=3, seed=seed, compiled=False)
+    check_parity(
+        optimizer,
+        params,
+        random_places({"bias": (4,), "table": (4, 4)}, rng),
+        steps=3,
+        seed=seed,
+        compiled=False,
+    )

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from splitstep._jax.spmd.devices import host_device
-from splitstep._jax.transpiler.init.programs import Start
+from splitstep._jax.transpiler.init.programs import StartProgram
 from splitstep._jax.transpiler.naming import named
 from splitstep._spec.arrays import Array, NDArray
 from splitstep._tables.store import Store
@@ -17,7 +17,7 @@ from splitstep._tables.store import Store
 class JaxInitializer:
     """An `Initializer` that runs parts of the user's init function."""
 
-    programs: Sequence[Start]
+    programs: Sequence[StartProgram]
     key_data: NDArray
     x64: bool
 
@@ -26,13 +26,14 @@ class JaxInitializer:
             for program in self.programs:
                 self._run(program, store)
 
-    def _run(self, program: Start, store: Store) -> None:
+    def _run(self, program: StartProgram, store: Store) -> None:
         run = jax.jit(named(program.function, program.name))
         if program.piece_rows is None:
-            for number, values in zip(program.outputs, run(self.key_data), strict=True):
-                store.writable(number)[...] = np.asarray(values)[store.partitions[number].selector]
+            arrays = list(run(self.key_data))
+            for number in reversed(program.outputs):  # Each is freed once it is copied.
+                store.writable(number)[...] = np.asarray(arrays.pop())[store.partitions[number].selector]
             return
-        partition, piece = store.partitions[program.outputs[0]], np.arange(program.piece_rows)
+        partition, piece = store.partitions[program.outputs[0]], np.arange(program.piece_rows)  # The longest.
 
         def make(start: int) -> list[Array]:
             rows = np.minimum(start + piece, partition.rows - 1) * partition.count + partition.index
@@ -45,4 +46,5 @@ class JaxInitializer:
             if stop < partition.rows:
                 upcoming = make(stop)  # JAX computes it while this piece is copied.
             for number, values in zip(program.outputs, made, strict=True):
-                store.writable(number)[start:stop] = np.asarray(values)[: stop - start]
+                target = store.writable(number)[start:stop]
+                target[...] = np.asarray(values)[: len(target)]

@@ -1,21 +1,22 @@
-"""Runs an optax update on a store: on the touched rows where it allows that, else on whole partitions."""
+"""Runs an optax update on a store: tables by row programs, and dense params and scalars by XLA."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from splitstep._jax.buckets import Demand, capacities
+from splitstep._jax.padded_rows import PaddedRows
 from splitstep._jax.spmd.devices import host_device
 from splitstep._jax.transpiler.model import Model
 from splitstep._jax.transpiler.naming import named
-from splitstep._jax.transpiler.optimizer.programs import Update, emit_update, portable_update
-from splitstep._spec.arrays import Array, Gradients, NDArray, Rows, Scratch, aligned_zeros, no_rows
+from splitstep._jax.transpiler.optimizer.programs import ShardStage, ShardUpdate, emit_update, export_update
+from splitstep._spec.arrays import Gradients, NDArray, Rows
 from splitstep._spec.layout import Layout
-from splitstep._tables.rule import Reduce
+from splitstep._tables.rule import Reduce, UpdateRule
 from splitstep._tables.store import Store
+from splitstep._tables.updates import RowReduction, RowUpdate, Untouched
 
 
 def make_rule(
@@ -25,115 +26,132 @@ def make_rule(
     dense: frozenset[int],
     arguments: Sequence[NDArray],
     catch_up: bool = True,
-) -> "OptaxRule":
+) -> UpdateRule:
     """The rule for one shard. `dense` are the params that the loss uses whole.
 
     Without `catch_up`, a table whose untouched rows move has all its rows updated at every step.
     """
-    # Replicas must all run the same program, also one that has never traced the loss.
-    update = emit_update(model, layout, shard, () if shard == layout.local else dense)
-    if shard != layout.local:
-        update = portable_update(update, model, layout.partitions[shard], arguments)
-    return OptaxRule(update, jax.enable_x64.value)
+    if shard == layout.local:
+        return ReplicaRule(lambda whole: emit_update(model, layout, shard, whole, catch_up))
+    update = emit_update(model, layout, shard, dense, catch_up)
+    return OptaxRule(export_update(update, model, layout.partitions[shard], arguments), jax.enable_x64.value)
+
+
+class ReplicaRule:
+    """The `UpdateRule` of the shard inside a trainer, for which a param is dense if its gradient is whole.
+
+    So all replicas run the same programs, also one whose trainer has never traced the loss.
+    """
+
+    def __init__(self, emit: Callable[[frozenset[int]], ShardUpdate]) -> None:
+        self._emit = emit
+        self._x64 = jax.enable_x64.value
+        self._rules: dict[frozenset[int], OptaxRule] = {}
+
+    def apply(self, store: Store, gradients: Gradients, arguments: Sequence[NDArray], reduce: Reduce) -> None:
+        dense = frozenset([param for param, gradient in gradients.items() if not isinstance(gradient, Rows)])
+        if dense not in self._rules:
+            self._rules[dense] = OptaxRule(self._emit(dense), self._x64)
+        self._rules[dense].apply(store, gradients, arguments, reduce)
 
 
 class OptaxRule:
-    """An `UpdateRule` that runs one shard's programs, compiling them where they run."""
+    """An `UpdateRule` that runs one shard's programs, compiling those of XLA where they run."""
 
-    def __init__(self, update: Update, x64: bool) -> None:
+    def __init__(self, update: ShardUpdate, x64: bool) -> None:
         self._update = update
         self._x64 = x64
         self._numbers = update.params + update.state
-        self._padded = Scratch()
-        self._zeros: dict[int, NDArray] = {}
-        self._on_host = False  # Once a table has been updated whole, since it stays in host memory.
+        self._padded = PaddedRows(update)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OptaxRule, (self._update, self._x64)
 
     def apply(self, store: Store, gradients: Gradients, arguments: Sequence[NDArray], reduce: Reduce) -> None:
-        with jax.enable_x64(self._x64):
-            self._apply(store, gradients, arguments, reduce)
+        update = self._update
+        # 1. XLA's operands: whole arrays, and in rare cases the rows of tables that did not lower.
+        grads = [gradients.get(param) for param in update.params]
+        fetched: list[NDArray | None] = [None] * len(self._numbers)
+        if padding := any(gradient is None or isinstance(gradient, Rows) for gradient in grads):
+            grads, fetched = self._padded.fetch(store, gradients)
+        wholes = [
+            store.array(n) if rows is None else None for n, rows in zip(self._numbers, fetched, strict=True)
+        ]
+        reused = any(isinstance(operand, np.ndarray) for operand in (*grads, *wholes, *arguments))
+        operands = grads, fetched, wholes, self._counts(store, gradients), list(arguments)
 
-    def _apply(self, store: Store, gradients: Gradients, args: Sequence[NDArray], reduce: Reduce) -> None:
-        update, partitions = self._update, store.partitions
-        touched = self._touched(store, gradients)
-        swept = {p: g for p, g in gradients.items() if isinstance(g, Rows) and p not in touched}
-        room = capacities(
-            {p: Demand(len(rows.ids), rows.bound, partitions[p].row_size) for p, rows in touched.items()}
-        )
-        grads = [self._gradient(store, param, gradients, touched, room) for param in update.params]
-        ids = {number: touched[param].ids for number, param in update.rows_of.items() if param in touched}
-        buffers = {n: self._padded.rows(n, partitions[n].array, room[update.rows_of[n]]) for n in ids}
-        store.gather({number: (ids[number], buffers[number][: len(ids[number])]) for number in ids})
-        fetched = [buffers.get(number) for number in self._numbers]
-        wholes = [None if number in buffers else store.array(number) for number in self._numbers]
-        counts = [len(touched[p].ids) if p in touched else partitions[p].rows for p in update.params]
-        operands = (grads, fetched, wholes, np.array(counts, np.int32), list(args))
-        if jax.default_backend() != "cpu":
-            self._on_host |= bool(swept)
-            operands = jax.device_put(operands, host_device() if self._on_host else jax.local_devices()[0])
-
+        # 2. The stages, between which the store and the other shards give their parts of any norms.
+        reduced: list[NDArray] = []
         totals: list[NDArray] = []
-        for run, combine in zip(self._stages[:-1], update.combine, strict=True):
-            totals += reduce(jax.device_get(run(*operands, totals)), combine)
-        results = self._stages[-1](*operands, totals)
-        # It may run on while the next step is made ready, unless it reads memory that will be reused.
-        if any(isinstance(operand, np.ndarray) for operand in (*grads, *wholes, *args)) or buffers:
+        scalars: list[float] = []
+        results: list[Any] = []
+        with jax.enable_x64(self._x64):
+            if jax.default_backend() != "cpu":
+                device = host_device() if self._padded.on_host else jax.local_devices()[0]
+                operands = jax.device_put(operands, device)
+            for stage, run in zip(update.stages, self._compiled, strict=True):
+                if stage.reductions:
+                    reduced.append(self._reduce(store, gradients, stage, scalars))
+                if run is not None:
+                    vector, results = run(*operands, reduced, totals)
+                    scalars = [] if vector is None else np.asarray(vector).tolist()
+                if stage.combine:
+                    totals += reduce(jax.device_get(results), stage.combine)
+                    results = []
+
+        # 3. The tables, while XLA may still be at work on the dense params.
+        tables = update.general_tables if any(scalars[i] for i in update.assumed_zero) else update.tables
+        steps = []
+        for program, columns, positions, untouched, lazy in tables:
+            gradient = gradients.get(columns[0])
+            if lazy and isinstance(gradient, Rows):
+                untouched = Untouched.SKIP
+            steps.append(RowUpdate(program, columns, [scalars[i] for i in positions], gradient, untouched))
+        if steps:
+            store.update(steps)
+
+        # 4. XLA may run on into the next step, unless it reads memory that will be reused.
+        if reused:
             jax.block_until_ready(results)
-
-        for number, result in zip(self._numbers, results, strict=True):
-            if number in buffers:
-                store.scatter({number: (ids[number], np.asarray(result)[: len(ids[number])])})
-            else:
+        for number, rows, result in zip(self._numbers, fetched, results, strict=True):
+            if rows is None:
                 store.replace(number, result)
-        for param, rows in swept.items():
-            self._zeros[param][rows.ids] = 0
+        if padding:
+            self._padded.write_back(store, results)
 
-    def _touched(self, store: Store, gradients: Gradients) -> dict[int, Rows]:
-        """The gradients of the params that are updated by rows."""
-        touched = {}
-        for param in self._update.by_rows:
+    def _counts(self, store: Store, gradients: Gradients) -> NDArray:
+        """How many rows of each param its statistics cover."""
+        update, counts = self._update, []
+        for param in update.held:
             gradient = gradients.get(param)
-            if isinstance(gradient, Rows):
-                touched[param] = gradient
-            elif gradient is None and param in self._update.stays_put:
-                touched[param] = no_rows(store.partitions[param].array)
-        return touched
+            if isinstance(gradient, Rows) and (param in update.lazy or param in update.by_rows):
+                counts.append(len(gradient.ids))
+            elif gradient is None and param in update.by_rows and param in update.stays_put:
+                counts.append(0)
+            else:
+                counts.append(store.partitions[param].rows)
+        return np.array(counts, np.int32)
 
-    def _gradient(
-        self,
-        store: Store,
-        param: int,
-        gradients: Gradients,
-        touched: Mapping[int, Rows],
-        room: Mapping[int, int],
-    ) -> Array:
-        partition = store.partitions[param]
-        if param in touched:
-            padded = self._padded.rows(~param, partition.array, room[param])
-            padded[: len(touched[param].ids)] = touched[param].values
-            return padded
-        gradient = gradients.get(param)
-        if gradient is not None and not isinstance(gradient, Rows):
-            return gradient
-        if param not in self._zeros:
-            self._zeros[param] = aligned_zeros(partition.shape, partition.array.dtype)
-        if gradient is not None:
-            self._zeros[param][gradient.ids] = gradient.values
-        return self._zeros[param]
+    def _reduce(self, store: Store, gradients: Gradients, stage: ShardStage, scalars: list[float]) -> NDArray:
+        reductions = []
+        for program, columns, positions, op, all_rows, lazy in stage.reductions:
+            gradient, own = gradients.get(columns[0]), [scalars[i] for i in positions]
+            all_rows = all_rows and not (lazy and isinstance(gradient, Rows))
+            reductions.append(RowReduction(program, columns, own, gradient, op, all_rows))
+        with np.errstate(over="ignore"):
+            return np.array(store.reduce(reductions), np.float64 if self._x64 else np.float32)
 
-    @cached_property
-    def _stages(self) -> list[Callable[..., Any]]:
-        return [_compile(self._update, stage) for stage in self._update.stages]
+    @functools.cached_property
+    def _compiled(self) -> list[Callable[..., Any] | None]:
+        return [stage.function and _compile(self._update, stage) for stage in self._update.stages]
 
 
-def _compile(update: Update, stage: Callable[..., Any]) -> Callable[..., Any]:
-    params, last = len(update.params), stage is update.stages[-1]
+def _compile(update: ShardUpdate, stage: ShardStage) -> Callable[..., Any]:
+    params, function = len(update.params), stage.function
+    assert function is not None
 
-    def run(grads: Any, fetched: Any, wholes: Any, counts: Any, args: Any, totals: Any) -> Any:
+    def run(grads: Any, fetched: Any, wholes: Any, *others: Any) -> Any:
         arrays = [whole if rows is None else rows for rows, whole in zip(fetched, wholes, strict=True)]
-        results = stage(grads, arrays[:params], arrays[params:], counts, args, totals)
-        return [*results[0], *results[1]] if last else results
+        return function(grads, arrays[:params], arrays[params:], *others)
 
-    return jax.jit(named(run, update.name), donate_argnums=2 if last else ())
+    return jax.jit(named(run, update.name), donate_argnums=2 if stage is update.stages[-1] else ())

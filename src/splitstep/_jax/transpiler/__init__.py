@@ -12,5 +12,5 @@ It is pure: jaxprs in, a `Plan` out, with no I/O. Start reading at `transpile`.
 | `plan`, `traffic` | The plan as users read it, and the bytes that it predicts |
 | `leaves`, `calls` | Pytrees and calls as flat arrays |
 | `tracing`, `jaxprs`, `dataflow`, `row_axes` | Tools for reading jaxprs |
-| `naming`, `portable` | Naming programs, and exporting them for servers |
+| `naming`, `exported` | Naming programs, and exporting them for servers |
 """

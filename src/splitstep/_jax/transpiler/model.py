@@ -14,17 +14,23 @@ import jax.numpy as jnp
 
 from splitstep._jax.transpiler.leaves import PyTree, TreeSpec, take_apart
 from splitstep._jax.transpiler.naming import name_of, named
+from splitstep._jax.transpiler.optimizer.lowering import LoweredTable
 from splitstep._jax.transpiler.optimizer.split import OptimizerSplit, split_optimizer
+from splitstep._jax.transpiler.optimizer.untouched import STATISTIC
 from splitstep._spec.arrays import Array, ArraySpec
 from splitstep._spec.model import ModelSpec
 from splitstep._spec.paths import PathIndex
+from splitstep._tables.updates import Untouched
 
 Lazy = bool | Sequence[str]
 MOST_ROWS = 2**31 - 1  # Start-up programs number rows in 32 bits.
+SMALLEST_CAUGHT_UP = 1 << 16  # elements; updating all the rows of a smaller table costs less than a history
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """The params and the optimizer of a job, traced."""
+
     name: str  # The loss function's.
     init: Any
     params: TreeSpec
@@ -63,6 +69,7 @@ class Model:
         return [*params, *self.split.init(params)]
 
     def divisible(self, param: int) -> bool:
+        """Whether the optimizer can update a param's rows on different shards."""
         leaf = self.params.leaves[param]
         return bool(leaf.shape and leaf.size) and param not in self.split.whole
 
@@ -71,7 +78,7 @@ class Model:
         return self.divisible(param) and param not in self.split.moves_untouched
 
     def updated_by_rows(self, param: int) -> bool:
-        """Whether, as a table, it is updated on the touched rows alone."""
+        """Whether a table's rows keep their values and state in a step that does not look them up."""
         return self.stays_put(param) or self.is_lazy(param)
 
     def is_lazy(self, param: int) -> bool:
@@ -79,21 +86,48 @@ class Model:
         asked = self.lazy if isinstance(self.lazy, bool) else param in self.lazy
         return asked and self.divisible(param) and param in self.split.moves_untouched
 
-    def swept_tables(self, tables: Iterable[int]) -> list[int]:
-        """Those of `tables` of which every step updates all the rows, and which `lazy` would spare that."""
+    def lowered(self, param: int) -> LoweredTable | None:
+        """The row programs that update a param when it is a table, if it has any."""
+        table = self.split.lower(param) if self.leaves[param].inexact else None
+        return table if isinstance(table, LoweredTable) else None
+
+    def untouched(self, param: int, catch_up: bool = True) -> Untouched:
+        """How an exact update deals with the rows of a table that have no gradient."""
+        if (table := self.lowered(param)) is None:
+            return Untouched.SKIP if self.stays_put(param) else Untouched.SWEEP
+        may_wait = catch_up and self.leaves[param].size >= SMALLEST_CAUGHT_UP
+        return Untouched.SWEEP if table.untouched is Untouched.CATCH_UP and not may_wait else table.untouched
+
+    def swept_tables(self, tables: Iterable[int], catch_up: bool = True) -> list[int]:
+        """Those of `tables` of which every step updates all the rows, and which `lazy` would spare that.
+
+        A table that is swept only because it is small is left out.
+        """
         return [
             param
             for param in tables
-            if param not in self.frozen and self.divisible(param) and not self.updated_by_rows(param)
+            if param not in self.frozen and self.divisible(param) and not self.is_lazy(param)
+            if self.untouched(param, catch_up) is Untouched.SWEEP and not self._swept_for_its_size(param)
         ]
 
     def why_swept(self, param: int) -> str:
         """Why an update of this table costs all its rows."""
-        return self.split.whole.get(param) or self.split.moves_untouched.get(param, "it is empty")
+        moves = self.split.moves_untouched.get(param, "it is empty")
+        if param in self.split.whole or moves == STATISTIC or not self.divisible(param):
+            return moves
+        if self._swept_for_its_size(param):
+            return "it is small"
+        if isinstance(table := self.split.lower(param), str):
+            return f"{moves}, and {table}"
+        return table.reason if table.untouched is Untouched.SWEEP else moves
+
+    def _swept_for_its_size(self, param: int) -> bool:
+        table, small = self.lowered(param), self.leaves[param].size < SMALLEST_CAUGHT_UP
+        return small and table is not None and table.untouched is Untouched.CATCH_UP
 
 
 def is_function(value: Any) -> bool:
-    """A callable pytree, such as an Equinox module, is a value and not a function."""
+    """Whether `value` is a function. A callable pytree, such as an Equinox module, is not."""
     if isinstance(value, jax.tree_util.Partial):
         return True
     return callable(value) and jax.tree_util.all_leaves([value])
@@ -133,7 +167,7 @@ def trace_model(loss_fn: Callable[..., Any], optimizer: Any, init: Any, lazy: La
 
 
 def _bare_floats(params: PyTree) -> list[str]:
-    """A float in a module is a setting, such as a dropout rate. In plain containers `jax.grad` trains it."""
+    """The paths of Python floats in plain containers, which `jax.grad` trains. A module's is a setting."""
     plain = jax.tree_util.DictKey | jax.tree_util.SequenceKey
     return [
         f"params{jax.tree_util.keystr(path)}"

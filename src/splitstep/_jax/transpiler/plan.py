@@ -14,9 +14,10 @@ from splitstep._jax.transpiler.leaves import struct_of
 from splitstep._jax.transpiler.loss.programs import TrainerProgram
 from splitstep._jax.transpiler.model import Model
 from splitstep._jax.transpiler.optimizer.programs import emit_update, stage_arguments
-from splitstep._jax.transpiler.traffic import Traffic, predict_traffic
+from splitstep._jax.transpiler.traffic import PredictedTraffic, predict_traffic
 from splitstep._spec.layout import Layout, Partition, lay_out
 from splitstep._spec.strategies import AllReduce, Geo, Hybrid, Strategy
+from splitstep._tables.updates import Untouched
 
 _HEADINGS = ("parameter", "shape", "kind", "blocks", "why")
 
@@ -67,31 +68,38 @@ class Plan:
         )
 
     def server_program(self, index: int) -> str:
-        """A server's update, as one jaxpr per stage. With no servers, 0 is the shard in each trainer."""
-        blocks = self._partitions(index)
+        """A server's update, as jaxprs and row programs. With no servers, 0 is the shard in each trainer."""
+        partitions = self._partitions(index)
         if isinstance(self._strategy, Geo):
-            return f"# {self._names(blocks)}: each trainer's change is added as it arrives"
-        update = emit_update(self._model, self._layout, index)
-        rows = {param: blocks[param].rows for param in update.params}
+            return f"# {self._names(partitions)}: each trainer's change is added as it arrives"
+        dense = self._program.lookups.dense if self._program else ()
+        update = emit_update(self._model, self._layout, index, dense)
+        rows = {param: partitions[param].rows for param in update.params}
         for param in update.by_rows & set(self._ids):
             rows[param] = max(1, min(rows[param], self._ids[param] * self._trainers))
         arguments = stage_arguments(update, self._model, rows, self._optimizer_args)
-        return "\n".join(
-            f"# {update.name}, stage {number + 1} of {len(arguments)}: {self._names(update.params)}\n"
-            f"{jax.make_jaxpr(stage)(*structs)}"
-            for number, (stage, structs) in enumerate(zip(update.stages, arguments, strict=True))
-        )
+        parts = []
+        for number, (stage, structs) in enumerate(zip(update.stages, arguments, strict=True), 1):
+            title = f"# {update.name}, stage {number} of {len(arguments)}"
+            parts += [
+                f"{title}: {r.op} over {self._columns(r.columns)}\n{r.program}" for r in stage.reductions
+            ]
+            if stage.function:
+                names = self._names(update.params) or "scalars"
+                parts.append(f"{title}: {names}\n{jax.make_jaxpr(stage.function)(*structs)}")
+        parts += [f"# {update.name}, by rows: {self._columns(t.columns)}\n{t.program}" for t in update.tables]
+        return "\n".join(parts)
 
     def startup_program(self, index: int) -> str:
         """What makes a server's start values, as jaxprs."""
-        blocks = self._partitions(index)
+        partitions = self._partitions(index)
         if self._model.given:
-            return f"# {self._names(blocks)}: copied from the params that were given"
+            return f"# {self._names(partitions)}: copied from the params that were given"
         return "\n".join(
             f"# {start.name}: {self._names(start.outputs)}, "
             f"{'whole' if start.piece_rows is None else f'{start.piece_rows:,} rows at a time'}\n"
             f"{jax.make_jaxpr(start.function)(*start.structs)}"
-            for start in emit_startup(self._model, self._startup, blocks)
+            for start in emit_startup(self._model, self._startup, partitions)
         )
 
     def __repr__(self) -> str:
@@ -115,19 +123,22 @@ class Plan:
         return trace_startup(self._model)
 
     @cached_property
-    def _traffic(self) -> Traffic | None:
+    def _traffic(self) -> PredictedTraffic | None:
         return predict_traffic(self._layout, self._program, self._touched) if self._program else None
 
     def _partitions(self, index: int) -> dict[int, Partition]:
         if index not in self._layout.shards:
             raise IndexError(f"This plan has no server {index}: it uses {self._layout.servers}.")
-        blocks = self._layout.partitions[index]
+        partitions = self._layout.partitions[index]
         params = len(self._model.params.leaves)
-        return {n: b for n, b in blocks.items() if n < params or not isinstance(self._strategy, Geo)}
+        return {n: p for n, p in partitions.items() if n < params or not isinstance(self._strategy, Geo)}
 
     def _names(self, numbers: Any) -> str:
         leaves, params = self._model.leaves, len(self._model.params.leaves)
         return ", ".join(f"{'params' if n < params else 'opt_state'}{leaves[n].path}" for n in numbers)
+
+    def _columns(self, numbers: Sequence[int]) -> str:
+        return ", ".join(f"c{column} = {self._names([number])}" for column, number in enumerate(numbers))
 
     def _title(self) -> str:
         job = f"{_count(self._trainers, 'trainer')}, {_count(self._layout.servers, 'server')}"
@@ -140,10 +151,10 @@ class Plan:
             kind, why = self._kind(param)
             shards = self._layout.places[param]
             if param in self._layout.local_params:
-                blocks = "1 in each trainer"
+                where = "1 in each trainer"
             else:
-                blocks = f"{len(shards)} on server{'s' * (len(shards) > 1)} {', '.join(map(str, shards))}"
-            rows.append((leaf.path or "params", str(leaf), kind, blocks, why))
+                where = f"{len(shards)} on server{'s' * (len(shards) > 1)} {', '.join(map(str, shards))}"
+            rows.append((leaf.path or "params", str(leaf), kind, where, why))
         return rows
 
     def _kind(self, param: int) -> tuple[str, str]:
@@ -151,32 +162,45 @@ class Plan:
         if self._program is None:
             return "?", "the loss is traced at the first step"
         if param in self._ids:
-            why = f"only looked up, by {_count(self._ids[param], 'id')}; "
-            if not trained:
-                return "table", why + "not trained"
-            if model.stays_put(param):
-                return "table", why + "an update costs the rows touched"
-            if model.updated_by_rows(param):
-                return "table", why + "lazy: only the rows touched are updated"
-            return "table", why + f"an update costs all its rows, since {model.why_swept(param)}"
+            return "table", f"only looked up, by {_count(self._ids[param], 'id')}; {self._update_of(param)}"
         why = self._program.lookups.dense.get(param, "not used by the loss")
         if not trained:
             why += "; not trained"
+        elif param in model.frozen:
+            why += "; frozen"
         elif model.leaves[param].shape and param in model.split.whole and self._layout.servers > 1:
             why += f"; in one block, since {model.split.whole[param]}"
         return "dense", why
+
+    def _update_of(self, table: int) -> str:
+        """What an update of a table costs, and what runs it."""
+        model = self._model
+        if table in model.frozen:
+            return "frozen" if model.leaves[table].inexact else "not trained"
+        untouched, lowered = (
+            model.untouched(table, not isinstance(self._strategy, Geo)),
+            model.split.lower(table),
+        )
+        by_xla = f", in XLA, since {lowered}" if isinstance(lowered, str) else ""
+        if model.is_lazy(table):
+            return f"lazy: only the rows touched are updated{by_xla}"
+        if untouched is Untouched.SKIP:
+            return f"an update costs the rows touched{by_xla}"
+        if untouched is Untouched.CATCH_UP:
+            return "an update costs the rows touched: the others are caught up when next used"
+        return f"an update costs all its rows{', in XLA' if by_xla else ''}, since {model.why_swept(table)}"
 
     def _notes(self) -> list[str]:
         layout, geo = self._layout, isinstance(self._strategy, Geo)
         notes = []
         for shard in layout.shards:
-            held = _size(sum(block.nbytes for block in self._partitions(shard).values()))
+            held = _size(sum(part.nbytes for part in self._partitions(shard).values()))
             notes.append(f"{'each trainer' if shard == layout.local else f'server {shard}'} holds {held}")
             if self._traffic and shard != layout.local and not geo:
                 sent, received = self._traffic.sent[shard], self._traffic.received[shard]
                 notes[-1] += f", takes {_size(sent)} and returns {_size(received)} per trainer and step"
         if isinstance(self._strategy, Geo):
-            held = _size(sum(block.nbytes for block in lay_out(self._model.spec, 0).partitions[0].values()))
+            held = _size(sum(part.nbytes for part in lay_out(self._model.spec, 0).partitions[0].values()))
             notes.append(f"each trainer holds whole tables: {held}, and a second copy of the params")
             notes.append(f"traffic: what has changed, every {_count(self._strategy.every, 'step')}")
         elif self._traffic:
@@ -191,7 +215,7 @@ class Plan:
                 notes.append(f"start-up makes all {size} of {self._names([number])} at once, since {why}")
         return notes
 
-    def _traffic_note(self, traffic: Traffic) -> str:
+    def _traffic_note(self, traffic: PredictedTraffic) -> str:
         parts = []
         if traffic.messages:
             total = _size(sum(traffic.sent) + sum(traffic.received))

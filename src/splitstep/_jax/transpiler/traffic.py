@@ -10,7 +10,9 @@ ROW_NUMBER_BYTES = 4
 
 
 @dataclass(frozen=True)
-class Traffic:
+class PredictedTraffic:
+    """The bytes and calls of one trainer's step."""
+
     sent: tuple[float, ...]  # To each server.
     received: tuple[float, ...]
     messages: int  # Calls to servers, each with its reply.
@@ -18,18 +20,19 @@ class Traffic:
     all_gathered: int  # This trainer's part; it receives every other trainer's.
 
 
-def predict_traffic(layout: Layout, program: TrainerProgram, touched: Mapping[int, int]) -> Traffic:
-    """`touched` has the distinct rows of each table. Where it is silent, every id is distinct."""
+def predict_traffic(layout: Layout, program: TrainerProgram, touched: Mapping[int, int]) -> PredictedTraffic:
+    """The traffic of a step that touches this many rows of each table, or else one for every id."""
     leaves, lookups = layout.model.arrays, program.lookups
     rows = {t.leaf: touched.get(t.leaf, min(t.count, leaves[t.leaf].rows)) for t in lookups.tables}
     sent, received = [0.0] * layout.servers, [0.0] * layout.servers
     all_reduced = all_gathered = 0
+    differentiated = set(program.differentiated)
     # A trainer keeps integer leaves that it uses whole, since they never change.
     for param in [*rows, *(param for param in lookups.dense if leaves[param].inexact)]:
         leaf, shards = leaves[param], layout.places[param]
         values = rows[param] * leaf.row_size * leaf.dtype.itemsize if param in rows else leaf.nbytes
         numbers = rows.get(param, 0) * ROW_NUMBER_BYTES
-        gradient = values + numbers if leaf.inexact else 0
+        gradient = values + numbers if param in differentiated else 0
         if param not in layout.local_params:
             for server in shards:
                 sent[server] += (numbers + gradient) / len(shards)
@@ -39,4 +42,4 @@ def predict_traffic(layout: Layout, program: TrainerProgram, touched: Mapping[in
         else:
             all_reduced += gradient
     messages = layout.servers + sum(map(bool, received))
-    return Traffic(tuple(sent), tuple(received), messages, all_reduced, all_gathered)
+    return PredictedTraffic(tuple(sent), tuple(received), messages, all_reduced, all_gathered)

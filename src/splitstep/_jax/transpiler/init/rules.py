@@ -24,8 +24,8 @@ _SCATTERS = {"scatter", "scatter-add", "scatter-sub", "scatter-mul", "scatter-mi
 _MOST_ASSIGNED_ROWS = 64
 
 
-class Span(NamedTuple):
-    """Along `axis`, which carries `rows` rows, those at the requested numbers plus `offset`.
+class RowSpan(NamedTuple):
+    """Some rows of a value: along `axis`, which carries `rows` rows, the requested numbers plus `offset`.
 
     A number that falls outside gives some row, which whoever added the offset then discards.
     """
@@ -35,35 +35,35 @@ class Span(NamedTuple):
     offset: int = 0
 
 
-class Recipe(NamedTuple):
-    """What is needed of each operand (`None`: all), and the function of (row numbers, *operands)."""
+class RowRecipe(NamedTuple):
+    """How to make rows: what of each operand (`None`: all), and a function of (row numbers, *operands)."""
 
-    spans: Sequence[Span | None]
+    spans: Sequence[RowSpan | None]
     make: Callable[..., Array]
 
 
-def recipe(node: Node, operands: Sequence[Node], span: Span) -> Recipe | None:
+def recipe(node: Node, operands: Sequence[Node], span: RowSpan) -> RowRecipe | None:
     """How to make `span` of `node`, if there is a way that keeps its bits."""
     axis, rows, _ = span
     run = node.shape[axis] // rows
     if node.shape[axis] == 1:
-        return Recipe([None] * len(operands), lambda numbers, *xs: _take(node.compute(*xs), numbers, axis))
+        return RowRecipe([None] * len(operands), lambda numbers, *xs: _take(node.compute(*xs), numbers, axis))
     if node.name in ORDER_MATTERS and jnp.issubdtype(node.dtype, jnp.inexact):
         return None
     axes = row_axes.operand_axes(node, [operand.shape for operand in operands], axis)
     if axes is not None:
         if any(a is not None and operand.shape[a] % rows for operand, a in zip(operands, axes, strict=True)):
             return None
-        return Recipe(
+        return RowRecipe(
             [None if a is None else span._replace(axis=a) for a in axes],
             lambda numbers, *xs: row_axes.on_rows(node, xs, axis, numbers.shape[0] * run),
         )
     if node.name in ("random_bits", "random_split"):
         if not random_rows.is_counter_based(node, operands[0]) or node.size // rows >= 2**32:
             return None
-        return Recipe([None], lambda numbers, key: random_rows.draw_rows(node, key, axis, rows, numbers))
+        return RowRecipe([None], lambda numbers, key: random_rows.draw_rows(node, key, axis, rows, numbers))
     if node.name == "iota" and node.shape[axis] < 2**31:
-        return Recipe([], lambda numbers: _iota(node, axis, run, numbers))
+        return RowRecipe([], lambda numbers: _iota(node, axis, run, numbers))
     rule = _scatter if node.name in _SCATTERS else _BY_POSITION.get(node.name)
     return rule(node, operands, span) if rule and run == 1 else None
 
@@ -84,7 +84,7 @@ def _iota(node: Node, axis: int, run: int, numbers: Array) -> Array:
     return lax.broadcast_in_dim(positions.astype(node.dtype), shape, (axis,))
 
 
-def _concatenate(node: Node, operands: Sequence[Node], span: Span) -> Recipe | None:
+def _concatenate(node: Node, operands: Sequence[Node], span: RowSpan) -> RowRecipe | None:
     axis = span.axis
     sizes = [operand.shape[axis] for operand in operands]
     starts = np.cumsum([0, *sizes[:-1]]).tolist()
@@ -94,11 +94,11 @@ def _concatenate(node: Node, operands: Sequence[Node], span: Span) -> Recipe | N
             result = _where(numbers >= start, axis, other, result)
         return result
 
-    spans = [Span(axis, size, span.offset - start) for size, start in zip(sizes, starts, strict=True)]
-    return Recipe(spans, make) if all(sizes) else None
+    spans = [RowSpan(axis, size, span.offset - start) for size, start in zip(sizes, starts, strict=True)]
+    return RowRecipe(spans, make) if all(sizes) else None
 
 
-def _slice(node: Node, operands: Sequence[Node], span: Span) -> Recipe | None:
+def _slice(node: Node, operands: Sequence[Node], span: RowSpan) -> RowRecipe | None:
     axis, starts, strides = span.axis, node.params["start_indices"], node.params["strides"]
     if strides is not None and strides[axis] != 1:
         return None
@@ -107,10 +107,10 @@ def _slice(node: Node, operands: Sequence[Node], span: Span) -> Recipe | None:
         limits = row_axes.resized(node.params["limit_indices"], axis, numbers.shape[0])
         return lax.slice(operand, row_axes.resized(starts, axis, 0), limits, strides)
 
-    return Recipe([Span(axis, operands[0].shape[axis], span.offset + starts[axis])], make)
+    return RowRecipe([RowSpan(axis, operands[0].shape[axis], span.offset + starts[axis])], make)
 
 
-def _pad(node: Node, operands: Sequence[Node], span: Span) -> Recipe | None:
+def _pad(node: Node, operands: Sequence[Node], span: RowSpan) -> RowRecipe | None:
     axis, config = span.axis, node.params["padding_config"]
     (low, _, interior), size = config[axis], operands[0].shape[axis]
 
@@ -118,11 +118,11 @@ def _pad(node: Node, operands: Sequence[Node], span: Span) -> Recipe | None:
         padded = lax.pad(operand, filler, row_axes.resized(config, axis, (0, 0, 0)))
         return _where((numbers >= low) & (numbers < low + size), axis, padded, jnp.full_like(padded, filler))
 
-    return Recipe([Span(axis, size, span.offset - low), None], make) if size and not interior else None
+    return RowRecipe([RowSpan(axis, size, span.offset - low), None], make) if size and not interior else None
 
 
-def _scatter(node: Node, operands: Sequence[Node], span: Span) -> Recipe | None:
-    """`x.at[...].set(...)` and its kin."""
+def _scatter(node: Node, operands: Sequence[Node], span: RowSpan) -> RowRecipe | None:
+    """The recipe for `x.at[...].set(...)` and its kin."""
     axis, layout = span.axis, node.params["dimension_numbers"]
     _, indices, updates = operands
     if layout.operand_batching_dims:
@@ -133,7 +133,7 @@ def _scatter(node: Node, operands: Sequence[Node], span: Span) -> Recipe | None:
     if axis not in layout.scatter_dims_to_operand_dims:
         if update_axis is None or window != span.rows:
             return None
-        return Recipe([span, None, span._replace(axis=update_axis)], lambda _, *xs: node.compute(*xs))
+        return RowRecipe([span, None, span._replace(axis=update_axis)], lambda _, *xs: node.compute(*xs))
     assignments = indices.size // indices.shape[-1]
     if not window or assignments > (1 if window > 1 else _MOST_ASSIGNED_ROWS):
         return None
@@ -153,7 +153,7 @@ def _scatter(node: Node, operands: Sequence[Node], span: Span) -> Recipe | None:
         result = jnp.squeeze(_dropping(node, jnp.expand_dims(row, axis), places, values), axis)
         return jnp.where(hits.any(), result, row)
 
-    return Recipe([span, None, None], jax.vmap(one_row, (0, axis, None, None), axis))
+    return RowRecipe([span, None, None], jax.vmap(one_row, (0, axis, None, None), axis))
 
 
 def _dropping(node: Node, operand: Array, places: Array, values: Array) -> Array:

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax.extend import core
 
 from splitstep._jax.transpiler.dataflow import Node, flatten, in_order
-from splitstep._jax.transpiler.init.rules import ORDER_MATTERS, Recipe, Span, recipe
+from splitstep._jax.transpiler.init.rules import ORDER_MATTERS, RowRecipe, RowSpan, recipe
 from splitstep._spec.arrays import Array
 
-_Want = tuple[int, Span | None]
+_Want = tuple[int, RowSpan | None]
 
 # Rows may be made from a whole array that is this small, or this small a share of the output.
 _SMALL_SIZE = 4096
@@ -31,7 +31,10 @@ class Startup:
     def __init__(self, closed: core.ClosedJaxpr, outputs_of_interest: Collection[int]) -> None:
         self._closed = closed
         self._graph = flatten(closed)
-        self._recipes: dict[_Want, Recipe | None] = {}
+        self._recipes: dict[_Want, RowRecipe | None] = {}
+        self._largest: list[int] = []  # For each value, the size of the largest that making it whole takes.
+        for node in self._graph.nodes:
+            self._largest.append(max([node.size, *(self._largest[operand] for operand in node.operands)]))
         others = [value for n, value in enumerate(self._graph.outputs) if n not in outputs_of_interest]
         made_whole = set(self._graph.reaching(others))
         self.costly: Mapping[int, str] = {
@@ -39,6 +42,7 @@ class Startup:
             for output in sorted(outputs_of_interest)
             if (reason := self._obstacle(output) or self._summarised(output, made_whole))
         }
+        self._cheap = set(outputs_of_interest) - self.costly.keys()
 
     def whole(self, outputs: Sequence[int]) -> Callable[[Array], list[Array]]:
         """A traceable function from key data to these outputs, which computes nothing else."""
@@ -52,8 +56,11 @@ class Startup:
         return start_whole
 
     def rows(self, outputs: Sequence[int]) -> Callable[[Array, Array], list[Array]]:
-        """A traceable function from key data and row numbers to those rows of these outputs."""
-        for output in outputs:
+        """A traceable function from key data and row numbers to those rows of these outputs.
+
+        A number past an output's end gives its last row.
+        """
+        for output in set(outputs) - self._cheap:
             if reason := self._obstacle(output):
                 raise ValueError(f"Output {output} cannot be made by rows: {reason}.")
 
@@ -67,23 +74,23 @@ class Startup:
 
     def _by_rows(self, output: int) -> _Want:
         value = self._graph.outputs[output]
-        return value, Span(0, self._graph.nodes[value].shape[0])
+        return value, RowSpan(0, self._graph.nodes[value].shape[0])
 
-    def _recipe(self, want: _Want) -> Recipe | None:
+    def _recipe(self, want: _Want) -> RowRecipe | None:
         if want not in self._recipes:
             value, span = want
             node = self._graph.nodes[value]
             operands = [self._graph.nodes[operand] for operand in node.operands]
             wholes = [None] * len(operands)
             if span is None:
-                found: Recipe | None = Recipe(wholes, lambda _, *arrays: node.compute(*arrays))
+                found: RowRecipe | None = RowRecipe(wholes, lambda _, *arrays: node.compute(*arrays))
             else:
                 found = recipe(node, operands, span)
             self._recipes[want] = found
         return self._recipes[want]
 
     def _needs(self, want: _Want) -> list[_Want]:
-        """A value with no recipe for its rows is made whole, and the rows are picked from it."""
+        """What a want is made from. With no recipe for its rows, they are picked from the whole value."""
         value, _ = want
         if (found := self._recipe(want)) is None:
             return [(value, None)]
@@ -97,22 +104,20 @@ class Startup:
         if not result.shape or not result.size:
             return "it has no rows"
         limit = min(max(_SMALL_SIZE, result.size * _SMALL_SHARE), result.size - 1)
-        wants = in_order([self._by_rows(output)], self._needs)
-        large: set[int] = set()
-        for want in wants:
+        for want in in_order([self._by_rows(output)], lambda want: self._needs(want) if want[1] else ()):
             value, span = want
-            if span is None:
-                if nodes[value].size > limit or large.intersection(nodes[value].operands):
-                    large.add(value)
-            elif any(operand in large for operand, needed in self._needs(want) if needed is None):
+            if span and any(self._largest[v] > limit for v, needed in self._needs(want) if needed is None):
                 return _reason(nodes[value]) if self._recipe(want) is None else _DEPENDS_ON_ALL
         return None
 
     def _summarised(self, output: int, made_whole: set[int]) -> str | None:
-        """A small output that takes all of this one to make, such as its norm, costs as much as it does."""
+        """Why an output is costly if a small one takes all of it to make, as its norm does."""
         nodes, result = self._graph.nodes, self._graph.outputs[output]
-        shared = made_whole.intersection(self._graph.reaching([result]))
-        if any(nodes[value].size >= nodes[result].size for value in shared):
+        size = nodes[result].size
+        behind = in_order(
+            [result], lambda value: nodes[value].operands if self._largest[value] >= size else ()
+        )
+        if any(value in made_whole and nodes[value].size >= size for value in behind):
             return "another start value is computed from all of it"
         return None
 
@@ -145,7 +150,7 @@ def _reason(node: Node) -> str:
     return f"init computes all its rows at once ({node.params.get('of', node.name)})"
 
 
-def _pick(node: Node, whole: Array, span: Span, numbers: Array) -> Array:
+def _pick(node: Node, whole: Array, span: RowSpan, numbers: Array) -> Array:
     run = node.shape[span.axis] // span.rows
     positions = (numbers[:, None] * run + jnp.arange(run, dtype=numbers.dtype)[None, :]).ravel()
     return jnp.take(whole, positions, axis=span.axis, mode="clip")

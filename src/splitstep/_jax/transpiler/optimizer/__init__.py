@@ -7,7 +7,8 @@
 | `rows` | Which values follow a param's rows |
 | `untouched` | What happens to rows that have no gradient |
 | `lazy_rows` | Statistics over the touched rows alone |
-| `stages`, `partials` | Stages between which shards combine partial reductions |
+| `lowering` | A table's part of the update as row programs, which the store runs |
+| `stages`, `partials` | Stages, between which the store and the shards give partial reductions |
 | `evaluation` | Evaluates the graph on one shard's rows |
-| `programs` | The program that a shard is handed |
+| `programs` | The programs that a shard is handed |
 """

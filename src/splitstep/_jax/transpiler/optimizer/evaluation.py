@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from splitstep._jax.transpiler import row_axes
 from splitstep._jax.transpiler.dataflow import Node, in_order
 from splitstep._jax.transpiler.optimizer import partials
-from splitstep._jax.transpiler.optimizer.rows import Cut, Rows
-from splitstep._jax.transpiler.optimizer.trace import Update
+from splitstep._jax.transpiler.optimizer.rows import Cut, RowFlow
+from splitstep._jax.transpiler.optimizer.trace import UpdateGraph
 from splitstep._spec.arrays import Array
 
 # A value, whole or cut. Only a uniform value is ever asked for in more than one way.
@@ -18,11 +18,11 @@ Want = tuple[int, Cut | None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Steps:
-    """An update's nodes, as shards run them. `counts` holds the added inputs: per param, its real rows."""
+class UpdateEvaluator:
+    """Evaluates an update's nodes on a shard. `counts` holds the added inputs: per param, its real rows."""
 
-    update: Update
-    rows: Rows
+    update: UpdateGraph
+    rows: RowFlow
     nodes: Sequence[Node]
     counts: Mapping[int, int]
 
@@ -48,14 +48,20 @@ class Steps:
         return [(new, self.rows.cuts.get(old)) for old, new in pairs]
 
     def run(
-        self, wants: Sequence[Want], given: Mapping[int, Array], counts: Mapping[int, Array]
+        self,
+        wants: Sequence[Want],
+        given: Mapping[int, Array],
+        counts: Mapping[int, Array],
+        reduced: Mapping[int, Array],
     ) -> list[Array]:
         """The values wanted, from the inputs and totals `given`. A reduction keeps its wide dtype.
 
-        `counts` has the number of real rows of each param that may come with padding.
+        `counts` has the number of real rows of each param that may come with padding. `reduced` has
+        this shard's part of each reduction that its store has computed.
         """
         known = {(value, self.rows.cuts.get(value)): array for value, array in given.items()}
-        parts: dict[Want, Array] = {}
+        parts: dict[Want, Array] = {(v, None): part for v, part in reduced.items() if v not in given}
+        known |= {want: part.astype(self.nodes[want[0]].dtype) for want, part in parts.items()}
 
         def handed(cut: Cut) -> Any:
             return given[self.update.grads[cut.param]].shape[0]

@@ -13,13 +13,13 @@ import numpy as np
 
 from splitstep._jax.transpiler.dataflow import Node
 from splitstep._jax.transpiler.optimizer import partials
-from splitstep._jax.transpiler.optimizer.evaluation import Steps
-from splitstep._jax.transpiler.optimizer.rows import Rows
-from splitstep._jax.transpiler.optimizer.trace import Update
+from splitstep._jax.transpiler.optimizer.evaluation import UpdateEvaluator
+from splitstep._jax.transpiler.optimizer.rows import RowFlow
+from splitstep._jax.transpiler.optimizer.trace import UpdateGraph
 from splitstep._spec.arrays import Array
 
 
-def over_rows_present(update: Update, rows: Rows, moving: Collection[int]) -> Steps:
+def over_rows_present(update: UpdateGraph, rows: RowFlow, moving: Collection[int]) -> UpdateEvaluator:
     """For `moving` params, a mean is over the rows handed in, and the maximum or minimum of none is 0."""
     nodes = list(update.graph.nodes)
     counts: dict[int, int] = {}
@@ -54,7 +54,7 @@ def over_rows_present(update: Update, rows: Rows, moving: Collection[int]) -> St
         new_params={param: guarded.get(value, value) for param, value in update.new_params.items()},
         new_state=tuple(guarded.get(value, value) for value in update.new_state),
     )
-    return Steps(update, rows, nodes, counts)
+    return UpdateEvaluator(update, rows, nodes, counts)
 
 
 def _mean(all_rows: int, total: Array, terms: Array, count: Array) -> Array:
@@ -66,7 +66,7 @@ def _zero_if_none(extreme: Array, count: Array) -> Array:
     return jnp.where(count > 0, extreme, jnp.zeros_like(extreme))
 
 
-def _mean_over(nodes: Sequence[Node], rows: Rows, value: int) -> int | None:
+def _mean_over(nodes: Sequence[Node], rows: RowFlow, value: int) -> int | None:
     """The param whose rows `value` averages: it divides their sum by the number of terms."""
     node = nodes[value]
     if node.name != "div" or value in rows.uniform or not jnp.issubdtype(node.dtype, jnp.floating):

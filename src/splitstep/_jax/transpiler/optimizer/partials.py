@@ -72,7 +72,7 @@ def reduce_rows(
 
 
 @dataclass(frozen=True)
-class Parcel:
+class FusionBuffer:
     """The values of one stage that share a dtype and a way to be combined, as one vector."""
 
     combine: str
@@ -99,13 +99,15 @@ class Parcel:
         }
 
 
-def parcels(nodes: Sequence[Node], combiners: Mapping[int, str]) -> tuple[Parcel, ...]:
+def fusion_buffers(nodes: Sequence[Node], combiners: Mapping[int, str]) -> tuple[FusionBuffer, ...]:
     """Groups values, each with its ufunc's name, so that a norm over 500 params is one array to send."""
     groups: dict[tuple[str, np.dtype[Any]], list[int]] = defaultdict(list)
     for value, combine in sorted(combiners.items()):
         dtype = wide(nodes[value].dtype)
         groups[_ON_BOOLS[combine] if dtype == np.bool_ else combine, dtype].append(value)
     return tuple(
-        Parcel(combine, jax.ShapeDtypeStruct((sum(nodes[v].size for v in values),), dtype), tuple(values))
+        FusionBuffer(
+            combine, jax.ShapeDtypeStruct((sum(nodes[v].size for v in values),), dtype), tuple(values)
+        )
         for (combine, dtype), values in groups.items()
     )

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from splitstep._jax.transpiler import row_axes
 from splitstep._jax.transpiler.dataflow import Node
-from splitstep._jax.transpiler.optimizer.trace import Update
+from splitstep._jax.transpiler.optimizer.trace import UpdateGraph
 from splitstep._spec.model import Home
 
 _Axis = tuple[int, int]  # A value, and one of its axes.
@@ -28,7 +28,9 @@ class Cut(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowFlow:
+    """Where each param's rows go in an update, and which params cannot be cut by rows."""
+
     live: Sequence[int]  # The values that the step's results need, operands first.
     cuts: Mapping[int, Cut]
     reductions: Mapping[int, tuple[Cut, ...]]  # Value -> its operands' rows, which it reduces away.
@@ -37,7 +39,7 @@ class Rows:
     homes: tuple[Home, ...]
 
 
-def find_rows(update: Update) -> Rows:
+def find_rows(update: UpdateGraph) -> RowFlow:
     nodes = update.graph.nodes
     live = update.graph.reaching([*update.graph.outputs, *update.grads.values(), *update.state])
     classes = _Classes(nodes)
@@ -51,7 +53,7 @@ def find_rows(update: Update) -> Rows:
             classes.join((old, axis), (new, axis))
 
     whole, cuts, reductions = _cut(update, classes, live, results)
-    return Rows(
+    return RowFlow(
         live,
         {value: cut for value, cut in cuts.items() if cut.param not in whole},
         {value: found for value, found in reductions.items() if found[0].param not in whole},
@@ -129,7 +131,7 @@ def _reason(node: Node) -> str:
 
 
 def _cut(
-    update: Update, classes: _Classes, live: Sequence[int], results: Sequence[tuple[int, int]]
+    update: UpdateGraph, classes: _Classes, live: Sequence[int], results: Sequence[tuple[int, int]]
 ) -> tuple[dict[int, str], dict[int, Cut], dict[int, tuple[Cut, ...]]]:
     """Supposes that every param is cut, and collects the reasons why some cannot be."""
     nodes = update.graph.nodes
@@ -188,7 +190,7 @@ def _cut(
 
 
 def _homes(
-    update: Update, classes: _Classes, cuts: Mapping[int, Cut], whole: Mapping[int, str]
+    update: UpdateGraph, classes: _Classes, cuts: Mapping[int, Cut], whole: Mapping[int, str]
 ) -> tuple[Home, ...]:
     """State that is not cut stays beside a whole param that alone uses it, or whose axis it shares."""
     nodes = update.graph.nodes
@@ -210,7 +212,7 @@ def _homes(
     return tuple(map(home, update.state))
 
 
-def _users(update: Update) -> dict[int, set[int]]:
+def _users(update: UpdateGraph) -> dict[int, set[int]]:
     """Per value, the params that it affects in this step or a later one: all, or at least two."""
     carried = dict(zip(update.state, update.new_state, strict=True))
     users: dict[int, set[int]] = defaultdict(set)

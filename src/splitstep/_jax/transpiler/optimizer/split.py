@@ -1,19 +1,19 @@
 """Splits an optax optimizer over shards, by analysing the jaxpr of one step."""
 
-import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 
 from splitstep._jax.transpiler.leaves import PyTree, TreeSpec, take_apart
-from splitstep._jax.transpiler.optimizer.evaluation import Steps
+from splitstep._jax.transpiler.optimizer.evaluation import UpdateEvaluator
 from splitstep._jax.transpiler.optimizer.lazy_rows import over_rows_present
+from splitstep._jax.transpiler.optimizer.lowering import LoweredTable, Lowering
 from splitstep._jax.transpiler.optimizer.rows import find_rows
-from splitstep._jax.transpiler.optimizer.stages import Schedule, UpdateProgram
+from splitstep._jax.transpiler.optimizer.stages import Schedule
 from splitstep._jax.transpiler.optimizer.trace import initial_state, trace_update
-from splitstep._jax.transpiler.optimizer.untouched import Untouched, follow_untouched
+from splitstep._jax.transpiler.optimizer.untouched import UntouchedRows, follow_untouched
 from splitstep._spec.arrays import Array
 from splitstep._spec.model import Home
 
@@ -21,7 +21,7 @@ Held = Sequence[Collection[int]]  # Per shard, the trained params of which it ha
 
 
 class OptimizerSplit:
-    """What an optimizer allows, and its programs for any layout. Params are numbered as in the skeleton.
+    """How an optimizer can be split, and its programs for any layout. Params are numbered as in the skeleton.
 
     Attributes:
         state: The optimizer's state, with the dtypes that it has once updates have run.
@@ -33,18 +33,23 @@ class OptimizerSplit:
     """
 
     def __init__(
-        self, optimizer: Any, skeleton: TreeSpec, steps: Steps, untouched: Untouched, guessed_args: bool
+        self,
+        optimizer: Any,
+        skeleton: TreeSpec,
+        evaluator: UpdateEvaluator,
+        untouched: UntouchedRows,
+        guessed_args: bool,
     ) -> None:
-        self.state: TreeSpec = steps.update.state_skeleton
-        self.homes: tuple[Home, ...] = steps.rows.homes
-        self.whole: Mapping[int, str] = steps.rows.whole
+        self.state: TreeSpec = evaluator.update.state_skeleton
+        self.homes: tuple[Home, ...] = evaluator.rows.homes
+        self.whole: Mapping[int, str] = evaluator.rows.whole
         self.moves_untouched: Mapping[int, str] = untouched.moving
         self.frozen: frozenset[int] = untouched.frozen
         self.guessed_args = guessed_args
         self._optimizer = optimizer
         self._skeleton = skeleton
-        self._steps = steps
-        self._counted_in = untouched.counted_in
+        self._evaluator = evaluator
+        self._lowering = Lowering(evaluator, untouched)
         self._schedules: dict[tuple[frozenset[int], ...], Schedule] = {}
 
     def init(self, params: Sequence[Array]) -> list[Array]:
@@ -58,28 +63,15 @@ class OptimizerSplit:
             for array, leaf in zip(arrays, self.state.leaves, strict=True)
         ]
 
-    def program(self, held: Held, shard: int, unpadded: Collection[int] = ()) -> UpdateProgram:
-        """Every row that the `unpadded` params come with is real, which saves masking them."""
-        return self._schedule(held).program(shard, unpadded)
+    def lower(self, param: int) -> LoweredTable | str:
+        """A trained param's update as row programs, or the reason why only XLA can run it."""
+        return self._lowering.table(param)
 
-    def out_of_step(self, held: Held) -> str | None:
-        """Why the shards must be in step, or `None` if `push_totals` can give them all that they share."""
-        return self._schedule(held).out_of_step()
-
-    def push_totals(self, held: Held, lazy: Collection[int] = ()) -> Callable[..., list[Array]]:
-        """A traceable function from all trained params' `(grads, counts, args)` to every stage's totals.
-
-        The gradient of a param in `whole` comes whole. Any other comes with any number of rows, of which
-        the first `counts[i]` are real. The rows left out are zeros, or for `lazy` params do not count.
-        """
-        if reason := self.out_of_step(held):
-            raise ValueError(f"The servers must be in step: {reason}.")
-        return functools.partial(self._schedule(held).push_totals, frozenset(lazy), self._counted_in)
-
-    def _schedule(self, held: Held) -> Schedule:
+    def schedule(self, held: Held) -> Schedule:
+        """The update's stages when the shards hold these params."""
         layout = tuple(map(frozenset, held))
         if layout not in self._schedules:
-            self._schedules[layout] = Schedule(self._steps, layout)
+            self._schedules[layout] = Schedule(self._evaluator, layout)
         return self._schedules[layout]
 
 
@@ -95,5 +87,5 @@ def split_optimizer(optimizer: Any, skeleton: TreeSpec, args: Mapping[str, PyTre
     update = trace_update(optimizer, skeleton, args)
     rows = find_rows(update)
     untouched = follow_untouched(update, rows)
-    steps = over_rows_present(update, rows, untouched.moving)
-    return OptimizerSplit(optimizer, skeleton, steps, untouched, args is None and bool(update.args))
+    evaluator = over_rows_present(update, rows, untouched.moving)
+    return OptimizerSplit(optimizer, skeleton, evaluator, untouched, args is None and bool(update.args))

@@ -22,7 +22,7 @@ _MOST_KEYWORDS = 8
 
 
 @dataclass(frozen=True)
-class Update:
+class UpdateGraph:
     """The graph of one step, and which of its values are what. Mappings are by param number."""
 
     graph: Graph
@@ -34,6 +34,7 @@ class Update:
     args: tuple[int, ...]
     new_params: Mapping[int, int]
     new_state: tuple[int, ...]
+    first_state: Graph  # From the params to the state's first values, unless the first update adds to it.
 
 
 def initial_state(optimizer: Any, skeleton: TreeSpec, params: Sequence[Array]) -> PyTree:
@@ -46,7 +47,7 @@ def _numbers_as_arrays(state: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, _TRACED) else x, state)
 
 
-def trace_update(optimizer: Any, skeleton: TreeSpec, args: Mapping[str, PyTree] | None) -> Update:
+def trace_update(optimizer: Any, skeleton: TreeSpec, args: Mapping[str, PyTree] | None) -> UpdateGraph:
     """Traces with `args`, or if they are `None` with a float for each keyword that `update` requires."""
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise ValueError(
@@ -89,7 +90,7 @@ def _needs_a_function(name: str) -> ValueError:
     )
 
 
-def _trace(optimizer: Any, skeleton: TreeSpec, keywords: Mapping[str, PyTree]) -> Update:
+def _trace(optimizer: Any, skeleton: TreeSpec, keywords: Mapping[str, PyTree]) -> UpdateGraph:
     import optax  # Servers import this package, and never trace an optimizer.
 
     trained = [number for number, leaf in enumerate(skeleton.leaves) if leaf.inexact]
@@ -120,10 +121,10 @@ def _trace(optimizer: Any, skeleton: TreeSpec, keywords: Mapping[str, PyTree]) -
         closed: ClosedJaxpr = jax.make_jaxpr(step)(structs, structs, list(map(_type, types)), traced)
         return closed
 
-    state = jax.make_jaxpr(lambda params: arrays_of(initial_state(optimizer, skeleton, params)))(
+    start = jax.make_jaxpr(lambda params: arrays_of(initial_state(optimizer, skeleton, params)))(
         [struct_of(leaf) for leaf in skeleton.leaves]
-    ).out_avals
-    count, first = len(trained), skeletons[0]
+    )
+    count, first, state = len(trained), skeletons[0], start.out_avals
     for _ in range(_MOST_TRACES):
         before = skeletons[-1]
         closed = trace_step(before, state)
@@ -153,7 +154,7 @@ def _trace(optimizer: Any, skeleton: TreeSpec, keywords: Mapping[str, PyTree]) -
             f"The optimizer's update has a side effect ({graph.effects[0]}), which every server would repeat."
         )
     first_arg = 2 * count + len(state)
-    return Update(
+    return UpdateGraph(
         graph,
         skeleton.leaves,
         before,
@@ -163,6 +164,7 @@ def _trace(optimizer: Any, skeleton: TreeSpec, keywords: Mapping[str, PyTree]) -
         args=tuple(range(first_arg, first_arg + len(traced))),
         new_params=dict(zip(trained, graph.outputs[:count], strict=True)),
         new_state=graph.outputs[count:],
+        first_state=flatten(start) if first.treedef == before.treedef else Graph((), (), ()),
     )
 
 

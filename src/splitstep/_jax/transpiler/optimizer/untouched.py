@@ -15,20 +15,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from splitstep._jax.transpiler import row_axes
-from splitstep._jax.transpiler.dataflow import Node, is_key
+from splitstep._jax.transpiler.dataflow import Graph, Node, is_key
 from splitstep._jax.transpiler.optimizer import partials
-from splitstep._jax.transpiler.optimizer.rows import Rows
-from splitstep._jax.transpiler.optimizer.trace import Update
+from splitstep._jax.transpiler.optimizer.rows import RowFlow
+from splitstep._jax.transpiler.optimizer.trace import UpdateGraph
 
 
 @dataclass(frozen=True)
 class _Same:
-    """Equal to this value, of which nothing more is known."""
+    """The fact that something equals this value, of which nothing more is known."""
 
     value: int
 
 
 _Fact = Any  # A `_Same`, or the NumPy scalar that every element equals.
+
+STATISTIC = "the optimizer takes a norm or another statistic that rows with no gradient count in"
 
 _FOLDS: dict[str, Callable[..., Any]] = {
     "abs": np.abs,
@@ -65,15 +67,16 @@ _KEEP_CONSTANTS = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice
 _KEEP_CONSTANTS |= {"reduce_max", "reduce_min", "reduce_and", "reduce_or"}
 
 
-class Untouched(NamedTuple):
+class UntouchedRows(NamedTuple):
     """What an update does to the rows that have no gradient."""
 
     moving: Mapping[int, str]  # The params whose untouched rows cannot safely be left out, and why.
     frozen: frozenset[int]  # The params that never change, and whose gradient nothing reads.
     counted_in: frozenset[int]  # The reductions to which such rows may give something.
+    stay_zero: tuple[int, ...]  # The state's single floats that start at zero, and that no update changes.
 
 
-def follow_untouched(update: Update, rows: Rows) -> Untouched:
+def follow_untouched(update: UpdateGraph, rows: RowFlow) -> UntouchedRows:
     nodes = update.graph.nodes
     zero = {value for param, value in update.grads.items() if param not in rows.whole}
     facts: dict[int, _Fact] = {}
@@ -101,13 +104,37 @@ def follow_untouched(update: Update, rows: Rows) -> Untouched:
         if not _is(facts[update.new_params[param]], old):
             reasons.setdefault(param, "the optimizer changes rows that have no gradient")
     for value in counted_in:
-        reasons.setdefault(
-            rows.reductions[value][0].param,
-            "the optimizer takes a norm or another statistic that rows with no gradient count in",
-        )
+        reasons.setdefault(rows.reductions[value][0].param, STATISTIC)
     read = set(update.graph.reaching(update.graph.outputs))
     frozen = frozenset(p for p, grad in update.grads.items() if p not in reasons and grad not in read)
-    return Untouched(dict(sorted(reasons.items())), frozen, frozenset(counted_in))
+    return UntouchedRows(
+        dict(sorted(reasons.items())), frozen, frozenset(counted_in), _stay_zero(update, rows, facts)
+    )
+
+
+def _stay_zero(update: UpdateGraph, rows: RowFlow, facts: Mapping[int, _Fact]) -> tuple[int, ...]:
+    nodes, first = update.graph.nodes, find_constants(update.first_state, {})
+    leaves = zip(rows.homes, update.state, update.new_state, update.first_state.outputs, strict=False)
+    return tuple(
+        old
+        for home, old, new, start in leaves
+        if home.param is None and nodes[old].size == 1 and jnp.issubdtype(nodes[old].dtype, jnp.floating)
+        if first.get(start) == 0 and _is(facts[new], old)
+    )
+
+
+def find_constants(graph: Graph, given: Mapping[int, Any]) -> dict[int, Any]:
+    """The values whose elements all equal one known NumPy scalar, if the `given` ones do."""
+    constants = dict(given)
+    with np.errstate(all="ignore"):
+        for value, node in enumerate(graph.nodes):
+            if node.name == "input" or not all(operand in constants for operand in node.operands):
+                continue
+            known = [constants[operand] for operand in node.operands]
+            is_number = node.dtype is not None and not is_key(node.dtype) and node.size
+            if is_number and (fact := _infer(graph.nodes, node, known)) is not None:
+                constants[value] = fact
+    return constants
 
 
 def _is(fact: _Fact, value: int) -> bool:

@@ -1,4 +1,4 @@
-"""Programs that travel to a server, which has none of the user's modules."""
+"""Exports programs for a server, which has none of the user's modules."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from splitstep._jax.transpiler.naming import named
 
 
 @dataclass(frozen=True)
-class Portable:
+class ExportedProgram:
     """A traceable function, as the bytes of `jax.export`."""
 
     serialized: bytes
@@ -24,7 +24,7 @@ class Portable:
         return jax.export.deserialize(bytearray(self.serialized))
 
 
-def make_portable(function: Callable[..., Any], name: str, *structs: Any) -> Portable:
+def export_program(function: Callable[..., Any], name: str, *structs: Any) -> ExportedProgram:
     try:
         exported = jax.export.export(jax.jit(named(function, name)), platforms=["cpu"])(*structs)
     except NotImplementedError as error:
@@ -32,4 +32,4 @@ def make_portable(function: Callable[..., Any], name: str, *structs: Any) -> Por
             f"The program {name} cannot be sent to a server, which runs none of your Python: {error}. "
             "Keep callbacks and prints out of init and the optimizer, or train with AllReduce()."
         ) from error
-    return Portable(bytes(exported.serialize()))
+    return ExportedProgram(bytes(exported.serialize()))

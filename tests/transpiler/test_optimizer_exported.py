@@ -12,7 +12,7 @@ from optax import contrib
 
 from splitstep._jax.transpiler.init.programs import emit_startup, trace_startup
 from splitstep._jax.transpiler.model import trace_model
-from splitstep._jax.transpiler.optimizer.programs import emit_update, portable_update
+from splitstep._jax.transpiler.optimizer.programs import emit_update, export_update
 from splitstep._spec.layout import lay_out
 from tests.transpiler.optimizer_shards import assert_same, padded, plain_stepper
 
@@ -46,8 +46,9 @@ def test_programs_that_call_lapack():
     model = trace_model(lambda params, batch: 0.0, optimizer, init, lazy=False)
     layout = lay_out(model.spec, 1)
     (start,) = emit_startup(model, trace_startup(model), layout.partitions[0])
-    update = portable_update(emit_update(model, layout, 0), model, layout.partitions[0], [])
-    (stage,) = update.stages
+    model.split.lower = lambda param: "this tests the tables that XLA updates"
+    update = export_update(emit_update(model, layout, 0), model, layout.partitions[0], [])
+    (stage,) = (stage.function for stage in update.stages)
     assert all(b"lapack" in program.serialized for program in (start.portable().function, stage))
 
     def touched(arrays, capacity):
@@ -56,7 +57,7 @@ def test_programs_that_call_lapack():
     calls = [(start.portable().function.serialized, [np.asarray(jax.random.key_data(key))])]
     for capacity in (3, 16):
         arrays = [touched(jax.tree.leaves(tree), capacity) for tree in (grads, params, state)]
-        calls.append((stage.serialized, [*arrays, np.int32([4, 3]), [], []]))
+        calls.append((stage.serialized, [*arrays, np.int32([4, 3]), [], [], []]))
     ran = subprocess.run(
         [sys.executable, "-c", RUN],
         input=pickle.dumps(calls),
@@ -68,7 +69,7 @@ def test_programs_that_call_lapack():
 
     assert_same(started, jax.tree.leaves((params, state)), rtol=0, atol=0)
     expected = jax.tree.leaves(jax.jit(plain_stepper(optimizer))(params, state, grads, None))
-    for new_params, new_state in updated:
-        for actual, whole in zip([*new_params, *new_state], expected, strict=True):
+    for _, arrays in updated:
+        for actual, whole in zip(arrays, expected, strict=True):
             rows = slice(3) if whole.shape == (9, 4) else ...
             assert_same(actual[rows], whole[rows], rtol=1e-5, atol=1e-6)
