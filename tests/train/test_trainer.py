@@ -157,12 +157,12 @@ def test_bad_arguments_are_named(options, error, message):
         trainer.step(np.array([1, 2]))
 
 
-def test_adam_on_a_table_warns_once_and_lazy_does_not():
+def test_a_swept_table_warns_once_and_a_lazy_one_does_not():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         warnings.filterwarnings("ignore", HALF_WRITTEN)
         for lazy in (False, True):
-            with small(optax.adam(0.1), lazy=lazy) as trainer:
+            with small(optax.lion(0.1), lazy=lazy) as trainer:
                 trainer.step(np.array([1]))
                 trainer.step(np.array([1, 2]))
     (warning,) = caught

@@ -49,12 +49,12 @@ def test_programs_that_call_lapack():
     model.split.lower = lambda param: "this tests the tables that XLA updates"
     update = export_update(emit_update(model, layout, 0), model, layout.partitions[0], [])
     (stage,) = (stage.function for stage in update.stages)
-    assert all(b"lapack" in program.serialized for program in (start.portable().function, stage))
+    assert all(b"lapack" in program.serialized for program in (start.exported().function, stage))
 
     def touched(arrays, capacity):
         return [padded(array[:3], capacity) if array.shape == (9, 4) else array for array in arrays]
 
-    calls = [(start.portable().function.serialized, [np.asarray(jax.random.key_data(key))])]
+    calls = [(start.exported().function.serialized, [np.asarray(jax.random.key_data(key))])]
     for capacity in (3, 16):
         arrays = [touched(jax.tree.leaves(tree), capacity) for tree in (grads, params, state)]
         calls.append((stage.serialized, [*arrays, np.int32([4, 3]), [], [], []]))

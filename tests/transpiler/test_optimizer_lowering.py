@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -141,7 +142,7 @@ def test_only_a_table_that_is_swept_against_its_will_is_warned_of():
     params = {"large": start()["table"], "small": np.ones((9, 4), np.float32)}
     adam, lion = (model_of(optimizer, params) for optimizer in (optax.adam(0.1), optax.lion(0.1)))
     assert (adam.untouched(0), adam.untouched(1)) == (Untouched.CATCH_UP, Untouched.SWEEP)
-    assert (adam.swept_tables([0, 1]), adam.swept_tables([0, 1], catch_up=False)) == ([], [0])
+    assert (adam.swept_tables([0, 1]), replace(adam, catch_up=False).swept_tables([0, 1])) == ([], [0])
     assert lion.swept_tables([0, 1]) == [0, 1]
     assert model_of(optax.lion(0.1), params, lazy=True).swept_tables([0, 1]) == []
 

@@ -10,6 +10,7 @@ Start reading at `trainer`.
 | `forward_backward`, `compiled` | Runs the user's function on the rows that it looks up |
 | `frontend` | What the engine asks of JAX: start values, update rules and all-reduces |
 | `rule`, `initializer` | What runs on a shard: the optax update, and parts of the init function |
+| `padded_rows` | For `rule`: the rows of the few tables that XLA must update |
 | `keys` | The PRNG key of a step |
 | `verifier` | `splitstep run --verify` |
 | `load` | Reads a checkpoint into a pytree |

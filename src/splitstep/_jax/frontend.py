@@ -22,7 +22,6 @@ from splitstep._jax.verifier import Verifier
 from splitstep._spec.arrays import Array, NDArray
 from splitstep._spec.layout import Layout
 from splitstep._spec.messages import CollectiveOp, Committed, Update
-from splitstep._spec.strategies import Geo
 from splitstep._tables.rule import UpdateRule
 
 # Up to this many trainers on CPUs sum faster by RPC than by Gloo. The calls grow with the square of their
@@ -66,11 +65,9 @@ class JaxFrontend:
     def make_rule(self, update: Update, layout: Layout, shard: int) -> UpdateRule:
         with jax.enable_x64(self.x64):
             keywords, dense = self._source(update)
-            model, catch_up = (
-                self._transpiler.trace_optimizer(keywords),
-                not isinstance(self._transpiler.strategy, Geo),
+            return make_rule(
+                self._transpiler.trace_optimizer(keywords), layout, shard, dense, keywords.arrays
             )
-            return make_rule(model, layout, shard, dense, keywords.arrays, catch_up)
 
     def start(self, shards: ShardGroup) -> None:
         model = self._transpiler.model
@@ -95,7 +92,7 @@ class JaxFrontend:
             for shard in shards.mine:
                 programs = emit_startup(model, startup, shards.partitions(shard))
                 if shard != shards.layout.local:
-                    programs = [program.portable() for program in programs]
+                    programs = [program.exported() for program in programs]
                 tasks[shard] = JaxInitializer(programs, key_data, self.x64).fill
             shards.run(tasks)
 

@@ -1,7 +1,8 @@
 """Hands XLA the tables that do not lower to row programs: their touched rows, padded, or all their rows.
 
-How far rows are padded depends on this step alone. Padding can change how a sum is rounded, and a job that
-resumes from a checkpoint must end with the same bits as one that never stopped.
+Padding repeats the last row, so it makes no NaN of its own for `jax_debug_nans` to find. How far it goes
+depends on this step alone: it can change how a sum is rounded, and a job that resumes from a checkpoint must
+end with the same bits as one that never stopped.
 """
 
 import math
@@ -48,12 +49,14 @@ class PaddedRows:
         for param in update.params:
             if param in touched:
                 grads.append(self._scratch.rows(~param, partitions[param].array, room[param]))
-                grads[-1][: len(touched[param].ids)] = touched[param].values
+                values = touched[param].values
+                grads[-1][: len(values)] = values
+                grads[-1][len(values) :] = values[-1] if len(values) else 0
             else:
                 grads.append(self._whole(store, param, gradients.get(param)))
         ids = self._ids = {n: touched[param].ids for n, param in update.rows_of.items() if param in touched}
         buffers = {n: self._scratch.rows(n, partitions[n].array, room[update.rows_of[n]]) for n in ids}
-        store.gather({number: (ids[number], buffers[number][: len(ids[number])]) for number in ids})
+        store.gather({n: (_padded(ids[n], len(buffer)), buffer) for n, buffer in buffers.items()})
         return grads, [buffers.get(number) for number in self._numbers]
 
     def write_back(self, store: Store, results: Sequence[Array]) -> None:
@@ -81,6 +84,10 @@ class PaddedRows:
             self._swept[param] = gradient.ids
             self.on_host |= partition.nbytes > _LARGEST_ON_DEVICE
         return self._zeros[param]
+
+
+def _padded(ids: NDArray, count: int) -> NDArray:
+    return np.pad(ids, (0, count - len(ids)), constant_values=ids[-1] if len(ids) else 0)
 
 
 class Demand(NamedTuple):

@@ -20,20 +20,12 @@ from splitstep._tables.updates import RowReduction, RowUpdate, Untouched
 
 
 def make_rule(
-    model: Model,
-    layout: Layout,
-    shard: int,
-    dense: frozenset[int],
-    arguments: Sequence[NDArray],
-    catch_up: bool = True,
+    model: Model, layout: Layout, shard: int, dense: frozenset[int], arguments: Sequence[NDArray]
 ) -> UpdateRule:
-    """The rule for one shard. `dense` are the params that the loss uses whole.
-
-    Without `catch_up`, a table whose untouched rows move has all its rows updated at every step.
-    """
+    """The rule for one shard. `dense` are the params that the loss uses whole."""
     if shard == layout.local:
-        return ReplicaRule(lambda whole: emit_update(model, layout, shard, whole, catch_up))
-    update = emit_update(model, layout, shard, dense, catch_up)
+        return ReplicaRule(lambda whole: emit_update(model, layout, shard, whole))
+    update = emit_update(model, layout, shard, dense)
     return OptaxRule(export_update(update, model, layout.partitions[shard], arguments), jax.enable_x64.value)
 
 

@@ -37,6 +37,7 @@ class Model:
     optimizer: Any
     split: OptimizerSplit
     lazy: bool | frozenset[int]
+    catch_up: bool = True  # Whether untouched rows may put off their steps.
 
     @cached_property
     def leaves(self) -> tuple[ArraySpec, ...]:
@@ -91,14 +92,14 @@ class Model:
         table = self.split.lower(param) if self.leaves[param].inexact else None
         return table if isinstance(table, LoweredTable) else None
 
-    def untouched(self, param: int, catch_up: bool = True) -> Untouched:
+    def untouched(self, param: int) -> Untouched:
         """How an exact update deals with the rows of a table that have no gradient."""
         if (table := self.lowered(param)) is None:
             return Untouched.SKIP if self.stays_put(param) else Untouched.SWEEP
-        may_wait = catch_up and self.leaves[param].size >= SMALLEST_CAUGHT_UP
+        may_wait = self.catch_up and self.leaves[param].size >= SMALLEST_CAUGHT_UP
         return Untouched.SWEEP if table.untouched is Untouched.CATCH_UP and not may_wait else table.untouched
 
-    def swept_tables(self, tables: Iterable[int], catch_up: bool = True) -> list[int]:
+    def swept_tables(self, tables: Iterable[int]) -> list[int]:
         """Those of `tables` of which every step updates all the rows, and which `lazy` would spare that.
 
         A table that is swept only because it is small is left out.
@@ -107,7 +108,7 @@ class Model:
             param
             for param in tables
             if param not in self.frozen and self.divisible(param) and not self.is_lazy(param)
-            if self.untouched(param, catch_up) is Untouched.SWEEP and not self._swept_for_its_size(param)
+            if self.untouched(param) is Untouched.SWEEP and not self._swept_for_its_size(param)
         ]
 
     def why_swept(self, param: int) -> str:

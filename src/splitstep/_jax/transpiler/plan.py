@@ -177,10 +177,7 @@ class Plan:
         model = self._model
         if table in model.frozen:
             return "frozen" if model.leaves[table].inexact else "not trained"
-        untouched, lowered = (
-            model.untouched(table, not isinstance(self._strategy, Geo)),
-            model.split.lower(table),
-        )
+        untouched, lowered = model.untouched(table), model.split.lower(table)
         by_xla = f", in XLA, since {lowered}" if isinstance(lowered, str) else ""
         if model.is_lazy(table):
             return f"lazy: only the rows touched are updated{by_xla}"

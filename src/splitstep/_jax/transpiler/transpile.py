@@ -21,7 +21,7 @@ from splitstep._jax.transpiler.optimizer.programs import with_optimizer_args
 from splitstep._jax.transpiler.plan import Plan
 from splitstep._spec.arrays import Array, NDArray
 from splitstep._spec.layout import Layout, place
-from splitstep._spec.strategies import Strategy, check_combine, choose_strategy, require_count
+from splitstep._spec.strategies import Geo, Strategy, check_combine, choose_strategy, require_count
 
 
 class Transpiler:
@@ -44,6 +44,8 @@ class Transpiler:
     ) -> None:
         self.loss_fn, self.has_aux, self.trainers, self.strategy = loss_fn, has_aux, trainers, strategy
         self.model = trace_model(loss_fn, optimizer, init, lazy)
+        if isinstance(strategy, Geo):  # It reads every row that has changed, at each synchronization.
+            self.model = dataclasses.replace(self.model, catch_up=False)
         self._state: TreeSpec | None = None
         self._models: dict[CallSignature, Model] = {}
         self._latest: tuple[Model, Sequence[NDArray]] | None = None  # With its arguments, for the plan.

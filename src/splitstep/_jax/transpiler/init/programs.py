@@ -34,7 +34,7 @@ class StartProgram:
         rows = [] if self.piece_rows is None else [jax.ShapeDtypeStruct((self.piece_rows,), np.int32)]
         return [key_data, *rows]
 
-    def portable(self) -> "StartProgram":
+    def exported(self) -> "StartProgram":
         return replace(self, function=export_program(self.function, self.name, *self.structs))
 
 

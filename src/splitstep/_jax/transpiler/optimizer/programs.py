@@ -90,9 +90,7 @@ def with_optimizer_args(model: Model, optimizer_args: Mapping[str, Any]) -> Mode
     return replace(model, split=new)
 
 
-def emit_update(
-    model: Model, layout: Layout, shard: int, dense: Collection[int] = (), catch_up: bool = True
-) -> ShardUpdate:
+def emit_update(model: Model, layout: Layout, shard: int, dense: Collection[int] = ()) -> ShardUpdate:
     """A shard's update. XLA takes the `dense` params with all their rows, and any that do not lower."""
     held, first_state = layout.held[shard], len(model.params.leaves)
     lowered = {
@@ -124,7 +122,7 @@ def emit_update(
         assert table.update is not None
         if general and table.general:
             return TableUpdate(*call(param, table.general), Untouched.SWEEP, param in lazy)
-        return TableUpdate(*call(param, table.update), model.untouched(param, catch_up), param in lazy)
+        return TableUpdate(*call(param, table.update), model.untouched(param), param in lazy)
 
     stages = []
     for stage in found.stages:
