@@ -9,6 +9,7 @@ import numpy as np
 
 from splitstep._jax.padded_rows import PaddedRows
 from splitstep._jax.spmd.devices import host_device
+from splitstep._jax.transpiler.exported import ExportedProgram
 from splitstep._jax.transpiler.model import Model
 from splitstep._jax.transpiler.naming import named
 from splitstep._jax.transpiler.optimizer.programs import ShardStage, ShardUpdate, emit_update, export_update
@@ -146,4 +147,7 @@ def _compile(update: ShardUpdate, stage: ShardStage) -> Callable[..., Any]:
         arrays = [whole if rows is None else rows for rows, whole in zip(fetched, wholes, strict=True)]
         return function(grads, arrays[:params], arrays[params:], *others)
 
-    return jax.jit(named(run, update.name), donate_argnums=2 if stage is update.stages[-1] else ())
+    options: dict[str, Any] = {"donate_argnums": 2} if stage is update.stages[-1] else {}
+    if isinstance(function, ExportedProgram):  # Else it compiles for start values, and again for its results.
+        options["in_shardings"] = jax.sharding.SingleDeviceSharding(host_device())
+    return jax.jit(named(run, update.name), **options)
