@@ -107,7 +107,7 @@ def test_few_programs_are_compiled_however_the_count_of_distinct_ids_varies(capl
         for distinct in range(1, 4096, 41):
             trainer.step(np.arange(4096, dtype=np.int32) % distinct)
     compiled = [record.message for record in caplog.records if record.message.startswith("Compiling")]
-    assert 3 <= len(compiled) <= 7
+    assert len(compiled) == 2  # The ids and the gradient.
 
 
 @pytest.mark.parametrize(
