@@ -16,7 +16,11 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name)
+# `tests/train/test_keras.py` runs that page, and compares it with Keras.
+SCRIPTS = [page for page in PAGES if code_of(page) and page.name != "keras.md"]
+
+
+@pytest.mark.parametrize("page", SCRIPTS, ids=lambda page: page.name)
 def test_the_code_runs(page, tmp_path):
     (script := tmp_path / "page.py").write_text(code_of(page))
     environ = {"HOME": str(tmp_path), "MASTER_PORT": str(free_port())}

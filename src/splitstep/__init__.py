@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from splitstep import torch as torch
     from splitstep._cluster.job import job as job
     from splitstep._engine.checkpoints import Checkpoint as Checkpoint
+    from splitstep._jax.ragged import Ragged as Ragged
     from splitstep._jax.spmd import data_parallel as data_parallel
     from splitstep._jax.spmd import pmap as pmap
     from splitstep._jax.spmd import replicas as replicas
@@ -29,6 +30,7 @@ _HOMES = {
     "Geo": "_spec.strategies",
     "Hybrid": "_spec.strategies",
     "Plan": "_jax.transpiler.plan",
+    "Ragged": "_jax.ragged",
     "Servers": "_spec.strategies",
     "Trainer": "_jax.trainer",
     "data_parallel": "_jax.spmd",

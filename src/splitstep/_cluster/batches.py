@@ -1,7 +1,7 @@
 """Measures and splits batches along their leading axis, with no framework.
 
 A batch is made of dicts and other mappings, lists, tuples, dataclasses and, if JAX is loaded, its
-registered pytrees. Its leaves are arrays, tensors or data frames. No value or dtype is ever changed.
+registered pytrees. Its leaves are arrays, tensors, data frames or bags. No value or dtype is ever changed.
 """
 
 import copy
@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+
+from splitstep._spec.arrays import BatchLeaf
 
 T = TypeVar("T")
 MAX_BATCH_DEPTH = 100
@@ -25,8 +27,12 @@ class _Container(NamedTuple):
     rebuild: Callable[[list[Any]], Any]
 
 
-def leading_size(batch: Any) -> int:
-    """Return the one leading size of a batch's arrays, or raise a ValueError that names the odd ones."""
+def leading_size(batch: Any, uneven: bool = False, advice: str = "") -> int:
+    """Return the one leading size of a batch's arrays, or raise a ValueError that names the odd ones.
+
+    If they may be `uneven`, as a graph's nodes and edges are, it is the smallest other than 0.
+    `advice` ends the error about sizes that differ.
+    """
     sizes = leading_sizes(batch)
     if len(set(sizes)) == 1 and sizes[0] is not None:
         return sizes[0]
@@ -40,8 +46,10 @@ def leading_size(batch: Any) -> int:
         found.setdefault(size, path)
     if not found:
         raise ValueError("The batch holds no array.")
+    if uneven:
+        return min(filter(None, found))
     described = " and ".join(f"{path} has {size}" for size, path in found.items())
-    raise ValueError(f"The arrays of a batch must have one leading size, but {described}.")
+    raise ValueError(f"The arrays of a batch must have one leading size, but {described}.{advice}")
 
 
 def leading_sizes(batch: Any, depth: int = 0) -> list[int | None]:
@@ -68,7 +76,7 @@ def _take(batch: Any, examples: slice) -> Any:
 
 
 def _size(leaf: Any) -> int | None:
-    shape = getattr(leaf, "shape", ())
+    shape = getattr(leaf, "shape", (len(leaf),) if isinstance(leaf, BatchLeaf) else ())
     return int(shape[0]) if shape else None
 
 
@@ -82,7 +90,7 @@ def _leaves_with_paths(batch: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 def _open(node: Any) -> _Container | None:
     """Return the parts of a container, or `None` for a leaf."""
-    if isinstance(node, np.ndarray):
+    if isinstance(node, np.ndarray | BatchLeaf):
         return None
     if node is None:
         return _Container((), tuple, lambda _: None)

@@ -5,13 +5,14 @@ Nothing else tells the two apart.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from splitstep._spec.arrays import NDArray, is_inexact, widened
+from splitstep._spec.arrays import NDArray, is_inexact
 from splitstep._spec.messages import CollectiveOp, Commit, Committed, State, StepReport, StepSummary
+from splitstep._spec.state import combined
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class CommitPolicy:
     servers: int
     staleness: int | None  # 0 is synchronous.
     sums: bool  # Whether gradients are added as they are, and not weighed.
+    state_rules: Mapping[int, str] = field(default_factory=dict)  # By array, from `combine_state`.
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class CommitLog:
         self._tables: frozenset[int] = frozenset()
         self._rules: set[str] = set()
         self._first_batches: list[int] = []
+        self._found_unequal_state = False
 
     def restart_from(self, start: StartingPoint) -> None:
         """Versions go on counting, so that no message from before is taken for a new one."""
@@ -75,7 +78,8 @@ class CommitLog:
         self._version += 1
         self._step_count += first.update.counts
         same, used = self._began_alike(reports), first.used.union(*[report.used for report in reports[1:]])
-        summary = StepSummary(np.array(loss, first.loss.dtype), total, first.update, replicated, same, used)
+        findings = same, used, self._unequal_state(reports)
+        summary = StepSummary(np.array(loss, first.loss.dtype), total, first.update, replicated, *findings)
         return Commit(self._version, pushes, first.update, self._tables), summary
 
     def head(self, summary: StepSummary | None = None, pending: CollectiveOp | None = None) -> Committed:
@@ -85,12 +89,33 @@ class CommitLog:
         state = {}
         for number in {number for report in reports for number in report.state}:
             old = self._changed.get(number, self._start[number])
-            state[number] = combined([report.state.get(number, old) for report in reports], shares)
+            news, rule = (
+                [report.state.get(number, old) for report in reports],
+                self.policy.state_rules.get(number),
+            )
+            if self.policy.staleness != 0 and rule in ("max", "min"):  # The report may not have seen `old`.
+                news.append(old.astype(news[0].dtype))
+            state[number] = combined(news, shares, rule, old)
         for report in reports:
             for number, increment in report.state_increments.items():
                 old = state.get(number, self._changed.get(number, self._start[number]))
-                state[number] = np.asarray(old + increment, old.dtype)
+                state[number] = np.asarray(
+                    old + increment, (old if is_inexact(old.dtype) else increment).dtype
+                )
         return state
+
+    def _unequal_state(self, reports: Sequence[StepReport]) -> int | None:
+        """Once: an array of integers with no rule, of which all values but the first trainer's are lost."""
+        if self._found_unequal_state or len(reports) == 1:
+            return None
+        for number, first in reports[0].state.items():
+            if number not in self.policy.state_rules and not is_inexact(first.dtype):
+                self._found_unequal_state = any(
+                    not np.array_equal(report.state.get(number, first), first) for report in reports[1:]
+                )
+                if self._found_unequal_state:
+                    return number
+        return None
 
     def _began_alike(self, reports: Sequence[StepReport]) -> bool:
         """True once: when the last trainer's first batch turns out to be the same as all the others'."""
@@ -99,15 +124,3 @@ class CommitLog:
         return (
             bool(new) and 1 < len(self._first_batches) == self._trainers and len({*self._first_batches}) == 1
         )
-
-
-def combined(arrays: Sequence[NDArray], shares: Sequence[float]) -> NDArray:
-    """The trainers' new values of one array of state, as one: floats are averaged, others are the first's.
-
-    Values on which all agree keep their bits.
-    """
-    if len(arrays) == 1 or not is_inexact(arrays[0].dtype):
-        return arrays[0]
-    total = sum(widened(array) * share for array, share in zip(arrays, shares, strict=True))
-    agreed = np.logical_and.reduce([array == arrays[0] for array in arrays])
-    return np.where(agreed, arrays[0], np.asarray(total, arrays[0].dtype))

@@ -10,6 +10,7 @@ computes, and calls `step`, which pushes, reports and follows the commit.
 | `shards` | `ShardGroup`: pulls from and pushes to the shards, local or remote |
 | `replicas` | Sums the gradients of params that every trainer holds |
 | `geo` | `GeoSGD`: local steps, synchronized now and then |
+| `loop` | What trainers do together between steps: `evaluate`, and `fit`'s callback |
 | `starting` | Checks that all trainers make the same model, and gives them the same start values |
 | `checkpoints`, `saving` | When to save and restore, and how |
 | `signals` | SIGTERM and Ctrl-C |

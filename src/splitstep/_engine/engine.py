@@ -25,6 +25,7 @@ from splitstep._cluster.transport import JOIN_SECONDS
 from splitstep._engine.checkpoints import CheckpointManager
 from splitstep._engine.frontend import Frontend, Options, StepResult
 from splitstep._engine.geo import GeoSGD
+from splitstep._engine.loop import Callback
 from splitstep._engine.progress import TrainingProgress
 from splitstep._engine.replicas import ReplicaSum
 from splitstep._engine.shards import ShardGroup
@@ -45,6 +46,7 @@ from splitstep._spec.messages import (
     Update,
 )
 from splitstep._spec.model import ModelSpec
+from splitstep._spec.state import added, state_rules
 from splitstep._spec.strategies import Geo, Hybrid, Servers, is_synchronous
 from splitstep._spec.warning import warn
 from splitstep._tables.keyed.access import key_counts
@@ -60,6 +62,8 @@ class Engine:
         step_count: The updates applied, as far as this trainer knows.
         own_steps: The steps that this trainer has taken part in.
         state: The arrays that the model carries from step to step but does not train.
+        state_rules: How the trainers' new values of some of those arrays become one.
+        callback: That of the `fit` in progress, if it has one.
         tables: The params that the job has used as tables so far.
         pending: An urgent op that another trainer is waiting in.
     """
@@ -76,6 +80,7 @@ class Engine:
         """`state` is by path. `facts` are the front end's own settings, on which all trainers must agree."""
         context.check()
         self.context, self.model, self.frontend, self.options = context, model, frontend, options
+        rules = state_rules(options.combine_state, state)
         self.number = next(context.model_numbers)
         # Starting is no step: a table takes its time to fill, however short the steps are.
         self.client = CoordinatorClient(
@@ -89,6 +94,7 @@ class Engine:
         self.step_count = self.own_steps = 0
         self.tables: frozenset[int] = frozenset()
         self.pending: CollectiveOp | None = None
+        self.callback: Callback | None = None
         self._failure: BaseException | None = None
         self._push_ids = itertools.count()
         self._first_batch: int | None = None
@@ -99,6 +105,8 @@ class Engine:
         weakref.finalize(self, context.dropped.append, self.number)
 
         self.state_paths = tuple(state)
+        self.state_rules = rules if self.client.trainers > 1 else {}
+        facts = {**facts, **{f"combine_state{self.state_paths[n]}": rule for n, rule in rules.items()}}
         self.state = agree(self.client, model, state, options, facts)
         self.layout = place(model, options.strategy, context.settings.servers)
         self.geo: GeoSGD | None = None
@@ -166,7 +174,10 @@ class Engine:
                 self.shards.await_pushes()
         own = gradients.get(self.layout.local, {}) if gradients and self.client.trainers > 1 else {}
         replicated = {param: not isinstance(gradient, Rows) for param, gradient in own.items()}
-        fields = result.weight, result.loss, result.update, result.state, {}, result.tables, replicated
+        # Under staleness the coordinator's state may have moved on, so what is summed goes as a change.
+        state, rules = dict(result.state), {} if self.synchronous else self.state_rules
+        increments = {n: added(state.pop(n), self.state[n]) for n in result.state if rules.get(n) == "sum"}
+        fields = result.weight, result.loss, result.update, state, increments, result.tables, replicated
         return StepReport(push_id, *fields, used=result.used)
 
     def report(self, report: StepReport | None) -> Committed:
@@ -190,6 +201,11 @@ class Engine:
             warn(
                 "Every trainer began with the same batch, so they may all be training on the same examples. "
                 "Give each its own part, as with splitstep.job().shard(batch)."
+            )
+        if answer.summary and answer.summary.unequal_state is not None and not self.client.rank:
+            warn(
+                f"state{self.state_paths[answer.summary.unequal_state]} differs between trainers, and only "
+                'the first one\'s value is kept. Give it a rule in combine_state, such as "sum" or "max".'
             )
         self.pending = answer.pending
         return answer
@@ -268,7 +284,7 @@ class Engine:
         self.state, self.tables = state, tables
         strategy = self.options.strategy
         staleness = strategy.staleness if isinstance(strategy, Servers) else 0 if self.synchronous else None
-        policy = CommitPolicy(self.layout.servers, staleness, self.options.sums)
+        policy = CommitPolicy(self.layout.servers, staleness, self.options.sums, self.state_rules)
         start = StartingPoint(step_count, state, tables)
         begin = self.context.coordinator.call
         self.client.one(
@@ -310,6 +326,9 @@ class Engine:
                     self._follow(result.value, None, {})
             elif result.op.kind == "placement":
                 self._move(result.value)
+            elif result.op.kind == "callback":
+                if self.callback is not None:
+                    self.callback.attend()
             elif not self.frontend.attend(self, result.op):
                 self.checkpoints.attend(result)
                 return

@@ -66,6 +66,7 @@ class Options:
     seed: int = 0
     checkpoint: Checkpoint | None = None
     timeout: float | None = 1800
+    combine_state: Mapping[str, str] | None = None  # The user's rules, by path.
 
     def __post_init__(self) -> None:
         seed, timeout = self.seed, self.timeout

@@ -17,6 +17,7 @@ from splitstep._spec.arrays import ArraySpec, Gradient, Gradients, NDArray, Rows
 from splitstep._spec.layout import Layout
 from splitstep._spec.messages import Push, StepReport, Update
 from splitstep._spec.model import Home, ModelSpec
+from splitstep._spec.state import added
 from splitstep._tables.rule import Reduce, UpdateRule
 from splitstep._tables.store import Store
 
@@ -115,12 +116,17 @@ class GeoSGD:
         push_id = engine.new_push_id()
         self.servers.push([Push(push_id, some) for some in changes])
         self.servers.await_pushes()
-        # Floats of the state are shared like params. Other arrays are those of the last to synchronize.
+        # With no rule, floats of the state are shared like params, and others are the last to synchronize's.
         replaced, increments = {}, {}
         for number, (now, base) in enumerate(zip(engine.state, self._base_state, strict=True)):
-            if now is not base and is_inexact(now.dtype) and now.dtype == base.dtype:
+            if now is base:
+                continue
+            rule = engine.state_rules.get(number, "mean")
+            if rule == "sum":
+                increments[number] = added(now, base)
+            elif rule == "mean" and is_inexact(now.dtype) and now.dtype == base.dtype:
                 increments[number] = self._share(now, base)
-            elif now is not base:
+            else:
                 replaced[number] = now
         return StepReport(push_id, 1.0, loss, Update("geo"), replaced, increments, engine.tables)
 

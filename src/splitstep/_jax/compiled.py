@@ -48,7 +48,7 @@ class Compiled:
         self._run: Run | None = None
 
     def unique_ids(
-        self, layout: Layout, call: FlatCall, state: Sequence[NDArray], fixed: Mapping[int, NDArray]
+        self, layout: Layout, call: FlatCall, state: Sequence[Array], fixed: Mapping[int, NDArray]
     ) -> UniqueIds:
         """The rows that a call looks up. `fixed` has the integer params."""
         lookups = self.program.lookups
@@ -109,6 +109,12 @@ class Compiled:
         return _placed(named(divided, self.name), self._batch, mesh)
 
 
+def resident(array: NDArray) -> Array:
+    """Return an array on all of this trainer's devices, where programs take it without a copy."""
+    mesh = local_mesh()
+    return jax.device_put(array, NamedSharding(mesh, along(None, mesh)) if mesh.size > 1 else None)
+
+
 def _placed(program: Run, batch: range, mesh: Mesh) -> Run:
     """Takes its arguments from wherever they lie, and leaves its results on the mesh's first device."""
     whole, divided = (NamedSharding(mesh, along(axis, mesh)) for axis in (None, 0))
@@ -121,7 +127,7 @@ def _placed(program: Run, batch: range, mesh: Mesh) -> Run:
             for number, array in enumerate(inputs)
         ]
         results = jitted(*jax.device_put((params, positions), whole), jax.device_put(inputs, places))
-        outputs, gradients = ([array.addressable_data(0) for array in arrays] for arrays in results)
+        outputs, gradients = jax.tree.map(lambda array: array.addressable_data(0), results)
         return outputs, gradients
 
     return run
@@ -130,9 +136,7 @@ def _placed(program: Run, batch: range, mesh: Mesh) -> Run:
 def _id_program(program: TrainerProgram, sources: Sequence[int]) -> Callable[..., Array]:
     def ids(given: list[Array], fixed: Mapping[int, Array]) -> Array:
         inputs = dict(zip(sources, given, strict=True))
-        return jnp.concatenate(
-            program.lookups.ids([inputs.get(i) for i in range(len(program.inputs))], fixed)
-        )
+        return jnp.concatenate(program.ids([inputs.get(i) for i in range(len(program.inputs))], fixed))
 
     return ids
 

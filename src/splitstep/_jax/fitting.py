@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from splitstep._engine.checkpoints import CheckpointManager
+from splitstep._engine.loop import Callback
 from splitstep._jax.transpiler.leaves import PyTree
 
 
@@ -32,8 +33,13 @@ class BatchSource:
         self._drawn: _Drawn | None = None
         self._before: dict[str, Any] | None = None
 
-    def run(self, begin: Callable[[PyTree], None], finish: Callable[[], None]) -> None:
-        """Calls `begin` for each batch, and `finish` for it once the next has been drawn."""
+    def run(
+        self, begin: Callable[[PyTree], None], finish: Callable[[], None], callback: Callback | None
+    ) -> None:
+        """Calls `begin` for each batch, and `finish` for it once the next has been drawn.
+
+        Nothing is drawn ahead of the callback, so it may save or stop without losing a batch.
+        """
         self._before = self._copy_extra()
         if self._drawn is not None:
             self._set_extra(self._drawn.extra)
@@ -45,6 +51,12 @@ class BatchSource:
                     self._drawn, self._before = None, drawn.extra
                     raise
                 self._drawn, self._before = None, drawn.extra
+                if callback is not None and callback.is_due(steps_ahead=1):
+                    finish()
+                    self._before = None  # What the callback does to `extra` stands, even if it raises.
+                    if callback.is_due() and callback.run():
+                        return
+                    self._before = self._copy_extra()
         except BaseException:
             self._set_extra(self._before)
             raise

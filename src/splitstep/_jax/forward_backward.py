@@ -10,7 +10,7 @@ import numpy as np
 
 from splitstep._engine.engine import Engine
 from splitstep._engine.frontend import StepResult
-from splitstep._jax.compiled import Compiled
+from splitstep._jax.compiled import Compiled, resident
 from splitstep._jax.frontend import JaxFrontend
 from splitstep._jax.inputs import StepInput
 from splitstep._jax.transpiler.calls import FlatCall
@@ -24,6 +24,7 @@ from splitstep._spec.warning import warn
 from splitstep._tables.ids import UniqueIds
 
 _MOST_TRACES = 256
+_RESIDENT_BYTES = 1 << 16  # A smaller array of state is cheaper to pass as it is.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,7 @@ class ForwardBackward:
         self._frontend = frontend
         self._engine = engine
         self._scratch = Scratch()
+        self._resident: dict[int, tuple[NDArray, Array]] = {}  # Large arrays of state, and their copies.
         self._traces: OrderedDict[Hashable, Compiled] = OrderedDict()
         self._latest: tuple[Compiled, UniqueIds] | None = None  # Of the loss, for the plan.
         model, geo = transpiler.model, isinstance(transpiler.strategy, Geo)
@@ -64,8 +66,9 @@ class ForwardBackward:
             engine.note_batch(step.call.arrays[: step.call.batch_arrays])
             engine.place(compiled.dense)
         with engine.tracer.span("compute", compiled.name):
-            ids, params = self._pull(compiled, step.call, self._scratch)
-            outputs, gradients = compiled.run(params, ids.positions, engine.state + step.call.arrays)
+            state = self._state()
+            ids, params = self._pull(compiled, step.call, state, self._scratch)
+            outputs, gradients = compiled.run(params, ids.positions, state + step.call.arrays)
         if self._latest is None and engine.client.rank == 0:
             self._advise(compiled)
         self._latest = compiled, ids
@@ -76,8 +79,13 @@ class ForwardBackward:
         compiled, outputs = running.compiled, running.outputs
         with self._engine.tracer.span("compute", compiled.name):
             loss = np.array(outputs[0])
-            state = {number: np.asarray(outputs[1 + number]) for number in range(len(self._engine.state))}
-        aux = compiled.program.outputs.fill(outputs)[2] if self._transpiler.has_aux else None
+            state = {number: np.asarray(outputs[1 + number]) for number in compiled.program.changed_state}
+        aux = None
+        if (
+            self._transpiler.has_aux
+        ):  # A user's pytree class may accept only arrays, so the state is put back.
+            state_arrays = [state.get(number, array) for number, array in enumerate(self._engine.state)]
+            aux = compiled.program.outputs.fill([loss, *state_arrays, *outputs[1 + len(state_arrays) :]])[2]
         if running.update is None:
             return None, loss, aux
         gradients = dict(zip(compiled.program.differentiated, running.gradients, strict=True))
@@ -99,8 +107,9 @@ class ForwardBackward:
         engine.refresh()
         compiled = self._trace(call, function)
         with engine.tracer.span("compute", compiled.name):
-            ids, params = self._pull(compiled, call, Scratch())
-            outputs, _ = compiled.run(params, ids.positions, engine.state + call.arrays)
+            state = self._state()
+            ids, params = self._pull(compiled, call, state, Scratch())
+            outputs, _ = compiled.run(params, ids.positions, state + call.arrays)
             # The next update writes to the very memory that this reads.
             return compiled.program.outputs.fill(jax.block_until_ready(outputs))
 
@@ -117,9 +126,9 @@ class ForwardBackward:
         if (compiled := self._traces.get(key)) is not None:
             self._traces.move_to_end(key)
             return compiled
-        with self._engine.tracer.span("compiling", "trace"):
+        with self._engine.tracer.span("compiling", "trace"), call.explaining_frames():
             if function is None:
-                program = self._transpiler.trace_loss(state, call.signature)
+                program = self._transpiler.trace_loss(state, call.signature, self._engine.client.rank)
             else:
                 program = self._transpiler.trace_apply(function, state, call.signature)
             compiled = self._traces[key] = Compiled(
@@ -129,14 +138,24 @@ class ForwardBackward:
             self._traces.popitem(last=False)
         return compiled
 
+    def _state(self) -> list[Array]:
+        """The model's state. A large array goes to the devices once for each value that it takes."""
+        state: list[Array] = list(self._engine.state)
+        for number, array in enumerate(state):
+            if array.nbytes >= _RESIDENT_BYTES:
+                if number not in self._resident or self._resident[number][0] is not array:
+                    self._resident[number] = array, resident(array)
+                state[number] = self._resident[number][1]
+        return state
+
     def _pull(
-        self, compiled: Compiled, call: FlatCall, scratch: Scratch
+        self, compiled: Compiled, call: FlatCall, state: list[Array], scratch: Scratch
     ) -> tuple[UniqueIds, dict[int, Array]]:
         """Each dense param whole, and each table as a buffer of the rows that the call looks up."""
         engine, fixed = self._engine, self._frontend.fixed
         if missing := compiled.integers.difference(fixed):
             fixed.update(zip(missing, engine.shards.read(missing), strict=True))
-        ids = compiled.unique_ids(engine.shards.layout, call, engine.state, fixed)
+        ids = compiled.unique_ids(engine.shards.layout, call, state, fixed)
         params = engine.shards.pull(ids, compiled.dense - compiled.integers, scratch)
         for param in compiled.integers:
             params[param] = fixed[param]

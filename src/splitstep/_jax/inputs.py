@@ -13,6 +13,7 @@ from splitstep._jax.transpiler.calls import FlatCall, OptimizerArgs, flatten_cal
 from splitstep._jax.transpiler.leaves import PyTree
 
 Weight = Callable[[PyTree], Any]
+_UNEVEN = ' If that is meant, as in a graph, pass weight= or combine="sum" to the Trainer.'
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,10 +32,11 @@ def step_input(
     args: tuple[PyTree, ...],
     optimizer_args: Mapping[str, PyTree] | None,
     weight: Weight | None,
+    sums: bool,
     copy: bool,
 ) -> StepInput:
     """Checks and flattens a step's arguments. With `copy`, the caller may reuse its arrays at once."""
-    started_at, examples = time.perf_counter(), leading_size(batch)
+    started_at, examples = time.perf_counter(), leading_size(batch, sums or weight is not None, _UNEVEN)
     call, keywords = flatten_call(batch, args, copy), flatten_optimizer_args(optimizer_args)
     value = weight(batch) if weight else examples
     if weight and (np.ndim(value) or not 0 <= float(value) < math.inf):

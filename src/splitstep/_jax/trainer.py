@@ -3,7 +3,8 @@
 import contextlib
 import operator
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Literal, Self, final
 
@@ -15,6 +16,7 @@ from splitstep._cluster.context import current_context
 from splitstep._engine.checkpoints import Checkpoint
 from splitstep._engine.engine import Engine
 from splitstep._engine.frontend import Options
+from splitstep._engine.loop import Callback, Results, evaluate
 from splitstep._jax.fitting import BatchSource
 from splitstep._jax.forward_backward import ForwardBackward, RunningStep
 from splitstep._jax.frontend import JaxFrontend
@@ -45,12 +47,15 @@ class Trainer:
         init: A function from a PRNG key to the params, or the params themselves.
         strategy: By default `AllReduce()` in a job with no servers, else `Servers()`.
         seed: For `init`, `state` and `key()`.
+        tables: Paths of params that must be tables in the loss. Without it, a large one that is not warns.
         lazy: `True`, or tables' paths: update only the rows that were looked up, whatever the optimizer.
         combine: "mean" weighs the trainers' losses; "sum" adds them.
         weight: `weight(batch)`, for "mean". By default the batch's leading size.
         has_aux: `loss_fn` returns `(loss, aux)`.
         state: What is carried but not trained: a pytree, or a function of a key. Then
             `loss_fn(params, state, batch, *args)` returns `(loss, new_state)` or `(loss, (new_state, aux))`.
+        combine_state: By path, how the trainers' new values of a `state` leaf become one: "mean", "max",
+            "min", or "sum", which adds up their changes.
         checkpoint: Saves as the job goes, and resumes from the newest save.
         timeout: Seconds that a step may wait for a trainer or a server, or `None`.
 
@@ -68,11 +73,13 @@ class Trainer:
         *,
         strategy: Strategy | None = None,
         seed: int = 0,
+        tables: Sequence[str] | None = None,
         lazy: Lazy = False,
         combine: Literal["mean", "sum"] = "mean",
         weight: Weight | None = None,
         has_aux: bool = False,
         state: PyTree = None,
+        combine_state: Mapping[str, str] | None = None,
         checkpoint: Checkpoint | None = None,
         timeout: float | None = 1800,
     ) -> None:
@@ -81,9 +88,9 @@ class Trainer:
         check_combine(combine, weight)
         settings = context.settings
         strategy = choose_strategy(strategy, settings.trainers, settings.servers)
-        options = Options(strategy, combine == "sum", seed, checkpoint, timeout)
+        options = Options(strategy, combine == "sum", seed, checkpoint, timeout, combine_state=combine_state)
         self._transpiler = transpiler = Transpiler(
-            loss_fn, optimizer, init, lazy, has_aux, settings.trainers, strategy
+            loss_fn, optimizer, init, lazy, has_aux, settings.trainers, strategy, tables
         )
         model = transpiler.model
         lazy_paths = (
@@ -123,26 +130,38 @@ class Trainer:
         """One update from this trainer's `batch`. Returns the loss, or `(loss, aux)` with `has_aux`.
 
         Args:
-            batch: A pytree of arrays with one leading size.
+            batch: A pytree of arrays with one leading size, or with any under `weight` or `combine="sum"`.
             args: Never split. Arrays and numbers are traced; bools, strings and `None` are static.
             optimizer_args: Keywords for `optimizer.update`.
         """
         with self._using("step"):
-            loss, aux = self._finish(
-                *self._begin(step_input(batch, args, optimizer_args, self._weight, copy=False))
-            )
+            loss, aux = self._finish(*self._begin(batch, args, optimizer_args, copy=False))
         return (loss, aux) if self._transpiler.has_aux else loss
 
-    def fit(self, batches: Iterable[PyTree]) -> NDArray:
+    def fit(
+        self,
+        batches: Iterable[PyTree],
+        *,
+        every: int | None = None,
+        callback: Callable[["Trainer"], object] | None = None,
+    ) -> NDArray:
         """Steps through `batches`, then joins. Returns the losses.
 
         It equals the `step` loop, but draws each batch while the step before it is being computed.
+
+        Args:
+            batches: This trainer's own, however many.
+            every: How many steps lie between calls of `callback`.
+            callback: `callback(trainer)` runs on all trainers together, even those whose batches have run
+                out. It may evaluate, gather and save. If it returns true on any, `fit` returns on all.
         """
+        if (every is None) != (callback is None) or not (callback is None or callable(callback)):
+            raise TypeError("fit takes every=steps and callback=function together.")
         engine, losses, begun = self._engine, [], list[_Begun]()
 
         def begin(batch: PyTree) -> None:
             with self._using("fit"):
-                begun.append(self._begin(step_input(batch, (), None, self._weight, copy=True)))
+                begun.append(self._begin(batch, (), None, copy=True))
             unfinished.step = finish
             if not engine.synchronous and engine.geo is None:  # Its gradient would only grow staler.
                 finish()
@@ -158,11 +177,54 @@ class Trainer:
         with self._using("fit"):
             if self._source is None or self._source.iterator is not iterator:
                 self._source = BatchSource(iterator, engine.checkpoints)
-        with engine.progress.bar(engine.model.name, total) as advance:
-            self._source.run(begin, finish)
-        self._source = None
-        self.join()
+        if every is not None and callback is not None:
+            engine.callback = Callback(engine, every, lambda: callback(self))
+        try:
+            with engine.progress.bar(engine.model.name, total) as advance:
+                self._source.run(begin, finish, engine.callback)
+            self._source = None
+            self.join()
+        finally:
+            engine.callback = None
         return np.array(losses)
+
+    def evaluate(
+        self,
+        fn: Callable[..., PyTree],
+        batches: Iterable[PyTree],
+        *args: PyTree,
+        reduce: Literal["sum"] | None = None,
+    ) -> PyTree:
+        """`apply` over all the trainers' batches. Every trainer that has not joined calls it.
+
+        Args:
+            fn: As in `apply`.
+            batches: This trainer's own, however many.
+            args: Further arguments of `fn`.
+            reduce: With "sum" the results are added up, in 64 bits. Else they are concatenated on axis 0,
+                in trainer order.
+
+        Returns:
+            The same NumPy arrays on every trainer, or `None` if no trainer had a batch.
+        """
+        if reduce not in (None, "sum"):
+            raise ValueError(f'reduce must be None or "sum", not {reduce!r}.')
+        if isinstance(batches, Mapping):
+            raise TypeError("evaluate takes an iterable of batches. Put a single batch in a list.")
+        trees: list[Any] = []
+
+        def results() -> Iterator[Results]:
+            for batch in batches:
+                pairs, tree = jax.tree.flatten_with_path(self.apply(fn, batch, *args))
+                trees[:] = [tree]
+                paths = [jax.tree_util.keystr(path) for path, _ in pairs]
+                pickled = pickle.dumps(tree) if self._transpiler.trainers > 1 else b""
+                yield Results(pickled, paths, [np.array(leaf) for _, leaf in pairs])
+
+        with self._using():
+            if (pooled := evaluate(self._engine, results(), sums=reduce == "sum")) is None:
+                return None
+        return (trees[0] if trees else pickle.loads(pooled.tree)).unflatten(pooled.arrays)
 
     def key(self) -> jax.Array:
         """A PRNG key that depends only on the seed, the step and this trainer's index."""
@@ -233,8 +295,11 @@ class Trainer:
         else:
             self._engine.abandon(error)
 
-    def _begin(self, step: StepInput) -> _Begun:
+    def _begin(
+        self, batch: PyTree, args: tuple[PyTree, ...], keywords: Mapping[str, PyTree] | None, copy: bool
+    ) -> _Begun:
         """Pulls, and sets JAX to work. Nothing has changed yet."""
+        step = step_input(batch, args, keywords, self._weight, self._engine.options.sums, copy)
         extra = self._engine.checkpoints.copy_extra()
         return step, self._forward_backward.start(step), extra
 

@@ -1,6 +1,7 @@
 """`splitstep run --verify N`: trainer 0 runs the plain JAX + optax loop beside the first N steps.
 
-It shares nothing with the split programs: it differentiates the user's loss on whole params.
+Apart from each trainer's random draws, it shares nothing with the split programs: it
+differentiates the user's loss on whole params.
 """
 
 import math
@@ -13,7 +14,6 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 
-from splitstep._cluster.commits import combined
 from splitstep._engine.engine import Engine
 from splitstep._jax.inputs import StepInput
 from splitstep._jax.transpiler.calls import CallSignature, flatten_call
@@ -21,6 +21,7 @@ from splitstep._jax.transpiler.leaves import PyTree, TreeSpec, take_apart
 from splitstep._jax.transpiler.transpile import Transpiler
 from splitstep._spec.arrays import Array, NDArray, widened
 from splitstep._spec.messages import Committed
+from splitstep._spec.state import combined
 from splitstep._spec.strategies import is_synchronous
 
 
@@ -123,7 +124,7 @@ class _PlainLoop:
         self._transpiler = transpiler
         self._sums = sums
         self._opt_state = model.split.state.fill(arrays[len(self.params) :])
-        self._state = list(engine.state)
+        self._state, self._state_rules = list(engine.state), engine.state_rules
         self._gradients: dict[tuple[CallSignature, int], Callable[..., Any]] = {}
 
     def step(self, witnesses: Mapping[int, _Witness]) -> None:
@@ -136,7 +137,7 @@ class _PlainLoop:
         for rank, witness in witnesses.items():
             call = flatten_call(witness.batch, witness.args)
             if (call.signature, rank) not in self._gradients:
-                self._gradients[call.signature, rank] = self._gradient(call.signature)
+                self._gradients[call.signature, rank] = self._gradient(call.signature, rank)
             gradients, state = self._gradients[call.signature, rank](
                 trained, self.params, self._state, call.arrays
             )
@@ -158,10 +159,13 @@ class _PlainLoop:
             largest = float(moves.max(initial=0, where=np.isfinite(moves)))
             self.params[param], self.largest_moves[param] = new, max(self.largest_moves[param], largest)
         shares = [witness.weight / total for witness in witnesses.values()]
-        self._state = [combined(arrays, shares) for arrays in zip(*states, strict=True)]
+        self._state = [
+            combined(news, shares, self._state_rules.get(number), old)
+            for number, (old, *news) in enumerate(zip(self._state, *states, strict=True))
+        ]
         self.steps += 1
 
-    def _gradient(self, signature: CallSignature) -> Callable[..., Any]:
+    def _gradient(self, signature: CallSignature, rank: int) -> Callable[..., Any]:
         transpiler = self._transpiler
         state_tree: TreeSpec | None = transpiler.state_tree(self._state)
 
@@ -178,4 +182,16 @@ class _PlainLoop:
             value, rest = transpiler.loss_fn(tree, state_tree.fill(state), batch, *args)
             return value, take_apart(jax.tree.map(jnp.asarray, rest[0] if transpiler.has_aux else rest))[0]
 
-        return jax.jit(jax.grad(loss, has_aux=True))
+        def gradient(
+            trained: dict[int, Array], params: list[Array], state: list[Array], arrays: list[Array]
+        ) -> Any:
+            def of(inputs: list[Array]) -> Any:
+                return jax.grad(loss, has_aux=True)(
+                    trained, params, inputs[: len(state)], inputs[len(state) :]
+                )
+
+            if not (rank and state):
+                return of([*state, *arrays])
+            return transpiler.trace_loss(self._state, signature, rank).with_own_draws(of, [*state, *arrays])
+
+        return jax.jit(gradient)

@@ -7,6 +7,7 @@
 | `programs` | `RowProgram`: an update rule as element-wise operations |
 | `strategies` | `AllReduce`, `Servers`, `Hybrid` and `Geo` |
 | `paths` | Which arrays a user means by `"embed/item"` or `"embed/*"` |
+| `state` | How the trainers' new values of the model's state become one |
 | `layout` | Which shard holds which rows |
 | `keyed` | Keyed tables: their settings, string hashes, and which shard holds which key |
 """

@@ -1,5 +1,6 @@
 """Arrays without their values, rows of an array, and buffers in host memory."""
 
+import abc
 import functools
 import math
 from collections.abc import Mapping
@@ -11,6 +12,16 @@ import numpy as np
 NDArray = np.ndarray[Any, Any]
 Array = Any  # A NumPy array, or a framework's own. `np.asarray` brings one to the host.
 _ALIGNMENT = 64  # JAX takes arrays aligned like this without a copy.
+
+
+class BatchLeaf(abc.ABC):
+    """A leaf of a batch that is made of several arrays, and is measured and sliced as one."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def __getitem__(self, examples: slice) -> "BatchLeaf": ...
 
 
 @dataclass(frozen=True)

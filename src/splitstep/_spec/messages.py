@@ -111,6 +111,7 @@ class StepSummary:
     replicated: Mapping[int, bool]
     same_batches: bool  # Every trainer began with the same batch.
     used: frozenset[int] = frozenset()  # By any trainer.
+    unequal_state: int | None = None  # An array of state whose values could not be combined.
 
 
 @dataclass(frozen=True)

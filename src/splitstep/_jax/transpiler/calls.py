@@ -1,7 +1,8 @@
 """A call's batch and further arguments, as flat arrays and a key that says which trace they need."""
 
+import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,8 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from splitstep._jax.ragged import Ragged, pad_together
 from splitstep._jax.transpiler.leaves import PyTree
 from splitstep._spec.arrays import Array
+
+_FRAME_ADVICE = (
+    "A data frame becomes one 2-D array. To keep its columns' names and dtypes, pass a dict of them, "
+    "such as dict(frame) in pandas."
+)
 
 
 class _TracedArgument(NamedTuple):
@@ -65,23 +72,44 @@ class FlatCall:
     arrays: list[Array]  # The batch's first, in the dtypes that JAX computes with.
     batch_arrays: int
     narrowed: dict[int, np.ndarray[Any, Any]]  # The originals of integer arrays that lost their top bits.
+    frames: tuple[str, ...]  # The paths of the data frames, each of which has become one 2-D array.
+
+    @contextlib.contextmanager
+    def explaining_frames(self) -> Iterator[None]:
+        """Around a trace: explain the error of a function that takes a data frame's columns by name."""
+        try:
+            yield
+        except (AttributeError, IndexError, TypeError) as error:
+            if not self.frames:
+                raise
+            raise TypeError(
+                f"{self.frames[0]} is a data frame, and tracing failed with {error!r}. {_FRAME_ADVICE}"
+            ) from error
 
 
 def flatten_call(batch: PyTree, args: tuple[PyTree, ...], copy: bool = False) -> FlatCall:
     """Flatten a batch and its arguments. With `copy`, they keep their values if the caller reuses them."""
     treedef: Any
-    values, treedef = jax.tree.flatten((batch, args))
+    values, treedef = jax.tree.flatten((batch, args), is_leaf=_is_ragged)
+    if any(isinstance(value, Ragged | Mapping) for value in values):
+        batch, args = _with_padded_bags((_with_dicts(batch), args))
+        values, treedef = jax.tree.flatten((batch, args))
     arrays: list[Array] = []
     slots: list[_TracedArgument | _StaticArgument] = []
-    narrowed = {}
+    narrowed, frames = {}, []
     for position, value in enumerate(values):
         if isinstance(value, jax.Array | jax.ShapeDtypeStruct):
             slots.append(_TracedArgument(value.shape, value.dtype, getattr(value, "weak_type", False)))
         elif hasattr(value, "__array__"):
             original = _to_numpy(value)
+            if is_frame := hasattr(value, "columns"):
+                frames.append(_path((batch, args), position))
             if original.dtype.kind in "OSUMm" or original.dtype.names:
                 path = _path((batch, args), position)
-                raise TypeError(f"{path} has dtype {original.dtype}, and JAX computes only with numbers.")
+                advice = f" {_FRAME_ADVICE}" if is_frame else ""
+                raise TypeError(
+                    f"{path} has dtype {original.dtype}, and JAX computes only with numbers.{advice}"
+                )
             dtype = jax.dtypes.canonicalize_dtype(original.dtype.newbyteorder("="))
             value = original.astype(dtype, copy=copy)
             if dtype.kind in "iu" and dtype.itemsize < original.dtype.itemsize:
@@ -98,7 +126,23 @@ def flatten_call(batch: PyTree, args: tuple[PyTree, ...], copy: bool = False) ->
             slots.append(_StaticArgument(value, type(value)))
             continue
         arrays.append(value)
-    return FlatCall(CallSignature(treedef, tuple(slots)), arrays, treedef.children()[0].num_leaves, narrowed)
+    signature = CallSignature(treedef, tuple(slots))
+    return FlatCall(signature, arrays, treedef.children()[0].num_leaves, narrowed, tuple(frames))
+
+
+def _is_ragged(node: Any) -> bool:
+    return type(node) is Ragged
+
+
+def _with_dicts(tree: PyTree) -> PyTree:
+    """Return a tree with a dict for each mapping that JAX would take for a leaf."""
+    return jax.tree.map(lambda leaf: _with_dicts(dict(leaf)) if isinstance(leaf, Mapping) else leaf, tree)
+
+
+def _with_padded_bags(tree: PyTree) -> PyTree:
+    leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_ragged)
+    padded = iter(pad_together(list(filter(_is_ragged, leaves))))
+    return treedef.unflatten([next(padded) if _is_ragged(leaf) else leaf for leaf in leaves])
 
 
 def _to_numpy(value: Any) -> np.ndarray[Any, Any]:
@@ -137,5 +181,3 @@ def flatten_optimizer_args(keywords: Mapping[str, PyTree] | None) -> OptimizerAr
 
 
 _NO_OPTIMIZER_ARGS = OptimizerArgs(CallSignature(None, ()), [], {})
-
-Call, Signature = FlatCall, CallSignature  # For `_train`.

@@ -37,6 +37,7 @@ class Model:
     optimizer: Any
     split: OptimizerSplit
     lazy: bool | frozenset[int]
+    tables: frozenset[int] | None = None  # Those that the user has declared, if any.
     catch_up: bool = True  # Whether untouched rows may put off their steps.
 
     @cached_property
@@ -134,9 +135,16 @@ def is_function(value: Any) -> bool:
     return callable(value) and jax.tree_util.all_leaves([value])
 
 
-def trace_model(loss_fn: Callable[..., Any], optimizer: Any, init: Any, lazy: Lazy) -> Model:
+def trace_model(
+    loss_fn: Callable[..., Any], optimizer: Any, init: Any, lazy: Lazy, tables: Sequence[str] | None = None
+) -> Model:
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function of (params, batch), not {type(loss_fn).__name__}.")
+    if hasattr(init, "stateless_call"):
+        raise TypeError(
+            "init is a Keras model, which keeps its variables inside itself. Pass them as the params, and "
+            "use stateless_call in the loss, as docs/keras.md shows."
+        )
     skeletons: list[TreeSpec] = []
     floats: list[str] = []
 
@@ -164,7 +172,12 @@ def trace_model(loss_fn: Callable[..., Any], optimizer: Any, init: Any, lazy: La
                 "spread its ids over several tables."
             )
     split = split_optimizer(optimizer, params, None)
-    return Model(name_of(loss_fn), init, params, optimizer, split, _lazy_params(lazy, params, split))
+    declared = (
+        None if tables is None else PathIndex(leaf.path for leaf in params.leaves).select(tables, "tables")
+    )
+    return Model(
+        name_of(loss_fn), init, params, optimizer, split, _lazy_params(lazy, params, split), declared
+    )
 
 
 def _bare_floats(params: PyTree) -> list[str]:

@@ -15,6 +15,7 @@ from splitstep._jax.transpiler.calls import (
     flatten_optimizer_args,
 )
 from splitstep._jax.transpiler.leaves import PyTree, TreeSpec
+from splitstep._jax.transpiler.loss.advice import advice
 from splitstep._jax.transpiler.loss.programs import TrainerProgram, trace_apply, trace_loss
 from splitstep._jax.transpiler.model import Lazy, Model, start_state, trace_model
 from splitstep._jax.transpiler.optimizer.programs import with_optimizer_args
@@ -22,6 +23,7 @@ from splitstep._jax.transpiler.plan import Plan
 from splitstep._spec.arrays import Array, NDArray
 from splitstep._spec.layout import Layout, place
 from splitstep._spec.strategies import Geo, Strategy, check_combine, choose_strategy, require_count
+from splitstep._spec.warning import warn
 
 
 class Transpiler:
@@ -41,11 +43,13 @@ class Transpiler:
         has_aux: bool,
         trainers: int,
         strategy: Strategy,
+        tables: Sequence[str] | None = None,
     ) -> None:
         self.loss_fn, self.has_aux, self.trainers, self.strategy = loss_fn, has_aux, trainers, strategy
-        self.model = trace_model(loss_fn, optimizer, init, lazy)
+        self.model = trace_model(loss_fn, optimizer, init, lazy, tables)
         if isinstance(strategy, Geo):  # It reads every row that has changed, at each synchronization.
             self.model = dataclasses.replace(self.model, catch_up=False)
+        self._warned_of: set[str] = set()
         self._state: TreeSpec | None = None
         self._models: dict[CallSignature, Model] = {}
         self._latest: tuple[Model, Sequence[NDArray]] | None = None  # With its arguments, for the plan.
@@ -77,8 +81,15 @@ class Transpiler:
             self._latest = model, keywords.arrays
         return model
 
-    def trace_loss(self, state: Sequence[Array], signature: CallSignature) -> TrainerProgram:
-        return trace_loss(self.loss_fn, self.has_aux, self.model, self.state_tree(state), signature)
+    def trace_loss(self, state: Sequence[Array], signature: CallSignature, rank: int = 0) -> TrainerProgram:
+        """The loss as trainer `rank` computes it. Trainer 0's trace also warns of what may be a mistake."""
+        tree = self.state_tree(state)
+        program = trace_loss(self.loss_fn, self.has_aux, self.model, tree, signature, rank)
+        for subject, warning in advice(program, self.model, tree):
+            if not rank and subject not in self._warned_of:
+                self._warned_of.add(subject)
+                warn(warning)
+        return program
 
     def trace_apply(
         self, function: Callable[..., PyTree], state: Sequence[Array], signature: CallSignature
@@ -101,6 +112,7 @@ def transpile(
     servers: int = 0,
     strategy: Strategy | None = None,
     seed: int = 0,
+    tables: Sequence[str] | None = None,
     lazy: Lazy = False,
     combine: str = "mean",
     weight: Callable[[PyTree], Any] | None = None,
@@ -119,11 +131,12 @@ def transpile(
     require_count("servers", servers, 0)
     check_combine(combine, weight)
     strategy = choose_strategy(strategy, trainers, servers)
-    transpiler = Transpiler(loss_fn, optimizer, init, lazy, has_aux, trainers, strategy)
+    transpiler = Transpiler(loss_fn, optimizer, init, lazy, has_aux, trainers, strategy, tables)
     if optimizer_args:
         transpiler.trace_optimizer(flatten_optimizer_args(optimizer_args))
     carried, call = list(transpiler.start_state(state, seed).values()), flatten_call(batch, args)
-    program = transpiler.trace_loss(carried, call.signature)
+    with call.explaining_frames():
+        program = transpiler.trace_loss(carried, call.signature)
     layout = place(transpiler.model.spec, strategy, servers, program.lookups.dense)
     return transpiler.plan(layout, program, _touched(program, carried, call))
 

@@ -32,6 +32,11 @@ class TrainerProgram:
     changed_state: tuple[int, ...] = ()  # The arrays of the state that a loss does not return as they were.
     rank: int = 0  # Whose random draws it makes.
 
+    @property
+    def has_empty_input(self) -> bool:
+        """Whether params may seem unused only because JAX leaves out look-ups of no ids."""
+        return not all(struct.size for struct in self.inputs)
+
     def ids(self, inputs: list[Array | None], fixed: Mapping[int, Array]) -> list[Array]:
         """Return each table's ids, as `Lookups.ids` does."""
         return self.with_own_draws(lambda inputs: self.lookups.ids(inputs, fixed), inputs)
@@ -39,7 +44,10 @@ class TrainerProgram:
     def run(
         self, params: list[Array | None], positions: list[Array | None], inputs: list[Array]
     ) -> tuple[list[Array], list[Array]]:
-        """Return the outputs and the gradients. A table comes, like its gradient, as a buffer of rows."""
+        """Return the outputs and the gradients. A table comes, like its gradient, as a buffer of rows.
+
+        Among the outputs, state that the loss never changes is `None`.
+        """
 
         def loss(trained: list[Array], inputs: list[Array]) -> tuple[Array, list[Array]]:
             replaced = dict(zip(self.differentiated, trained, strict=True))
@@ -54,8 +62,7 @@ class TrainerProgram:
             )
             return outputs, gradients
 
-        outputs, gradients = self.with_own_draws(run, inputs)
-        return [inputs[n - 1] if output is None else output for n, output in enumerate(outputs)], gradients
+        return self.with_own_draws(run, inputs)
 
     def with_own_draws(self, function: Callable[[list[Array]], T], inputs: list[Array]) -> T:
         """Return `function(inputs)`, with this trainer's own draws from the random streams in the state."""
@@ -84,7 +91,8 @@ def trace_loss(
 
     program = _trace(uniform, model, state, signature, loss_fn)
     lookups = program.lookups
-    _require_tables("lazy", () if isinstance(model.lazy, bool) else model.lazy, model, lookups)
+    _require_tables("lazy", () if isinstance(model.lazy, bool) else model.lazy, model, program)
+    _require_tables("tables", model.tables or (), model, program)
     return replace(
         program,
         name=model.name,
@@ -94,8 +102,11 @@ def trace_loss(
     )
 
 
-def _require_tables(option: str, params: Iterable[int], model: Model, lookups: Lookups) -> None:
+def _require_tables(option: str, params: Iterable[int], model: Model, program: TrainerProgram) -> None:
+    lookups = program.lookups
     for param in sorted({*params} - {table.leaf for table in lookups.tables}):
+        if program.has_empty_input and param not in lookups.dense:
+            continue
         why = lookups.explain(param) if param in lookups.dense else f"{model.name} does not use it"
         raise ValueError(f"{option} lists {model.params.leaves[param].path}, which is no table: {why}.")
 

@@ -231,6 +231,3 @@ def _unknown_ids(needs: Sequence[int], params: Sequence[ArraySpec], fixed: Colle
         if number < len(params) and number not in fixed:
             return f"its ids depend on the parameter {params[number].path}"
     return None
-
-
-Table = TableUse  # For `_train`.
