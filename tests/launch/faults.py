@@ -20,6 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from splitstep._launch.options import Options
 from tests.jobs import DEADLINE, start_job, wait_until
 
 SCRIPT = Path(__file__).with_name("small_model.py")
@@ -50,9 +51,7 @@ class Fault:
     def from_seed(cls, seed):
         pick = random.Random(seed)
         trainers, servers, _ = layout = pick.choice(LAYOUTS)
-        victim = pick.choice(
-            [f"trainer-{i}" for i in range(trainers)] + [f"server-{i}" for i in range(servers)]
-        )
+        victim = pick.choice(Options(trainers=trainers, servers=servers).members("", "")).name
         number = pick.choice([signal.SIGKILL, signal.SIGSTOP])
         moment = pick.choices(["start-up", "step", "save", "end"], [2, 3, 4, 1])[0]
         step = {"step": pick.randrange(1, STEPS), "save": pick.randrange(EVERY, STEPS, EVERY) - 1}
@@ -67,7 +66,9 @@ def flags_of(layout):
 @functools.cache
 def undisturbed(layout):
     """Every line that a job prints when nothing goes wrong, and the seconds until its first step."""
-    with start_job(SCRIPT, *flags_of(layout), args=["--steps", STEPS, "--strategy", layout[2]]) as job:
+    args = ["--steps", STEPS, "--strategy", layout[2]]
+    # It compiles its own programs, or equal bits would show only that the jobs share a cache.
+    with start_job(SCRIPT, *flags_of(layout), args=args, env={"JAX_ENABLE_COMPILATION_CACHE": "0"}) as job:
         wait_until(job.workers)
         start = time.monotonic()
         job.wait_for("] step 1 ")

@@ -13,6 +13,8 @@ from splitstep._checkpoint import open_checkpoint
 from tests.jobs import DEADLINE, run_job, start_job, wait_until
 from tests.launch.faults import SCRIPT, Fault, play
 
+pytestmark = pytest.mark.processes
+
 ENDLESS = ["--steps", 10**6, "--pause", 0.02]
 
 
@@ -21,21 +23,32 @@ def freeze(pid):
     wait_until(lambda: ") T " in Path(f"/proc/{pid}/stat").read_text())
 
 
-@pytest.mark.parametrize(
-    ("script", "code", "message"),
-    [
-        ("import sys; sys.exit(7)", 7, "trainer-0 exited with code 7"),
-        ("import sys; sys.exit('no data')", 1, "trainer-0 exited: no data"),
-        ("import os; os._exit(3)", 3, "trainer-0 exited with code 3"),
-        ("import os; os.kill(os.getpid(), 11)", 139, "trainer-0 was killed by SIGSEGV"),
-        ("raise ValueError('one\\ntwo')", 1, "trainer-0 failed with ValueError: one"),
-        ("def", 1, "trainer-0 failed with SyntaxError: invalid syntax (script.py, line 1)"),
-    ],
-)
-def test_the_exit_code_is_the_scripts(script, code, message):
-    result = run_job(script, check=False, under=["prlimit", "--core=0"])
-    assert (result.code, result.messages) == (code, [message])
-    assert result.stderr.splitlines()[-1] == f"splitstep: {message}"
+ENDINGS = {
+    "sys.exit(7)": "exited with code 7",
+    "sys.exit('no data')": "exited: no data",
+    "sys.exit(0.0)": "exited with code 1, since sys.exit got no int but the float '0.0'",
+    "os._exit(3)": "exited with code 3",
+    "raise ValueError('one\\ntwo')": "failed with ValueError: one",
+    "class Odd(Exception): __str__ = None\nraise Odd": "failed with Odd: <str() failed>",
+    "def": "failed with SyntaxError: invalid syntax (<string>, line 1)",
+    "os.kill(os.getpid(), 11)": "was killed by SIGSEGV",
+}
+
+
+def test_each_ending_is_named_and_counted_as_a_restart_with_a_new_secret(tmp_path):
+    script = """
+        import os, sys
+        print(os.environ["SPLITSTEP_SECRET"])
+        open(str(attempt := len(os.listdir())), "w").close()
+        exec(sys.argv[1 + attempt])
+    """
+    *earlier, last = (f"trainer-0 {message}" for message in ENDINGS.values())
+    options = {"args": ENDINGS, "cwd": tmp_path, "under": ["prlimit", "--core=0"]}
+    result = run_job(script, "--max-restarts", len(earlier), check=False, **options)
+    restarts = [f"{text}; restarting the job ({n} of {len(earlier)})" for n, text in enumerate(earlier, 1)]
+    assert (result.code, result.messages) == (139, [*restarts, last])
+    assert result.stderr.splitlines()[-1] == f"splitstep: {last}"
+    assert len(set(result.lines())) == len(ENDINGS)
 
 
 def test_only_the_first_failure_is_shown():
@@ -53,7 +66,7 @@ def test_only_the_first_failure_is_shown():
     *traceback, last = result.stderr.splitlines()
     assert (result.code, last) == (1, "splitstep: trainer-1 failed with KeyError: 'no such column'")
     assert all(line.startswith("[trainer-1] ") for line in traceback), result.stderr
-    assert "in read_data" in result.stderr and "worker.py" not in result.stderr
+    assert "in read_data" in result.stderr and "_launch" not in result.stderr
 
 
 def test_a_killed_server_ends_a_job_whose_trainer_is_busy_elsewhere():
@@ -91,10 +104,12 @@ def test_a_job_whose_trainer_succeeds_without_a_goodbye_has_succeeded():
     assert run_job("import os; os._exit(0)", "--servers", 1).output == ""
 
 
-def test_a_process_that_is_continued_in_time_does_no_harm():
+def test_neither_a_short_freeze_nor_a_hang_up_under_nohup_does_harm():
     script = "print('ready'); print(input())"
-    with start_job(script, stdin=subprocess.PIPE) as job:
+    with start_job(script, stdin=subprocess.PIPE, under=["nohup"]) as job:
         job.wait_for("ready")
+        for pid in job.descendants():
+            os.kill(pid, signal.SIGHUP)
         freeze(pid := job.workers()["trainer-0"])
         os.kill(pid, signal.SIGCONT)
         job.process.communicate(b"on\n", timeout=DEADLINE)
@@ -102,20 +117,20 @@ def test_a_process_that_is_continued_in_time_does_no_harm():
     assert (result.code, result.lines()) == (0, ["ready", "on"])
 
 
-def test_restarts_are_counted_and_each_has_a_new_secret():
-    script = "import os; print(os.environ['SPLITSTEP_SECRET']); raise SystemExit(5)"
-    result = run_job(script, "--max-restarts", 2, check=False)
-    failure = "trainer-0 exited with code 5"
-    assert result.messages == [*(f"{failure}; restarting the job ({n} of 2)" for n in (1, 2)), failure]
-    assert result.code == 5 and len(set(result.lines())) == 3
+def test_a_killed_coordinator_is_named():
+    with start_job("import time; print('ready'); time.sleep(600)", "--trainers", 2) as job:
+        job.wait_for("ready", count=2)
+        os.kill(job.workers()["coordinator"], signal.SIGKILL)
+        result = job.finish()
+    (line,) = result.stderr.splitlines()
+    assert result.code == 137 and line.startswith("splitstep: coordinator was killed by SIGKILL")
 
 
-@pytest.mark.parametrize(("trainers", "to_all"), [(1, False), (2, True)], ids=["launcher", "every process"])
-def test_sigterm_saves_and_does_not_restart(trainers, to_all, tmp_path):
+def test_sigterm_to_every_process_saves_and_does_not_restart(tmp_path):
     args = [*ENDLESS, "--checkpoint", tmp_path, "--every", 10**6]
-    with start_job(SCRIPT, "--trainers", trainers, "--servers", 1, "--max-restarts", 1, args=args) as job:
-        job.wait_for("step 3 ", count=trainers)
-        for pid in dict.fromkeys([job.process.pid, *(job.descendants() if to_all else ())]):
+    with start_job(SCRIPT, "--trainers", 2, "--servers", 1, "--max-restarts", 1, args=args) as job:
+        job.wait_for("step 3 ", count=2)
+        for pid in dict.fromkeys([job.process.pid, *job.descendants()]):
             with contextlib.suppress(ProcessLookupError):  # It has already obeyed the launcher.
                 os.kill(pid, signal.SIGTERM)
         result = job.finish()

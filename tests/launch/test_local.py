@@ -31,6 +31,7 @@ def small_trainer():
     return ss.Trainer(lambda params, ids: params["table"][ids].sum(), optax.sgd(0.5), params)
 
 
+@pytest.mark.processes
 def test_it_trains_reports_a_dead_server_and_leaves_nothing_behind():
     notebook = io.StringIO()  # Like a notebook's streams, it has no descriptor.
     with contextlib.redirect_stdout(notebook), contextlib.redirect_stderr(notebook), ss.local(servers=1):
@@ -51,13 +52,15 @@ def test_it_trains_reports_a_dead_server_and_leaves_nothing_behind():
     wait_until(lambda: len(holdings()[0]) <= len(descriptors) and set(threading.enumerate()) <= threads, 30)
 
 
+@pytest.mark.processes
 def test_a_server_that_cannot_start_is_reported_at_once(monkeypatch, tmp_path):
-    (tmp_path / "jax.py").write_text("raise ImportError('a broken install')")
+    (tmp_path / "cloudpickle.py").write_text("raise ImportError('a broken install')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     with pytest.raises(RuntimeError, match="server-0 failed with ImportError: a broken install"), ss.local(1):
         pytest.fail("the block ran")
 
 
+@pytest.mark.processes
 def test_servers_end_with_a_killed_notebook_even_if_it_has_forked():
     script = (
         "import os, time, splitstep as ss\n"

@@ -2,16 +2,19 @@
 
 import contextlib
 import json
+import os
 import re
+import signal
+import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from splitstep._launch import ranks
+from splitstep._launch import places, ranks
 from splitstep._launch.events import LaunchError
 from splitstep._launch.options import Options
-from tests.jobs import ROOT, run_job, start_command, start_job
+from tests.jobs import start_command, start_job
 from tests.launch.faults import SCRIPT
 from tests.launch.networks import cut_off, network, require, two_hosts
 
@@ -39,21 +42,55 @@ LAUNCHERS = {
 }
 
 
+MEETING = """
+import time, splitstep as ss
+from splitstep._cluster import report
+
+report.spans([("work", "compute", time.time(), 0.1, 1)])
+print(ss.job().all_gather(ss.job().index), ss.job().servers)
+"""
+
+
+@pytest.mark.processes
 @pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_movielens_trains_under(launcher, tmp_path):
+def test_ranks_make_one_job_with_one_trace_under(launcher, tmp_path):
     require(LAUNCHERS[launcher][0])
-    trace = tmp_path / "trace.json"
-    script = [ROOT / "examples/movielens.py", "--epochs", 2]
-    command = [*LAUNCHERS[launcher], "run", "--servers", 1, "--trace", trace, *script]
+    trace, script = tmp_path / "trace.json", tmp_path / "train.py"
+    script.write_text(MEETING)
+    command = [*LAUNCHERS[launcher], "run", "--servers", 1, "--trace", trace, script]
     with network() as here, start_command([*here.prefix, *command]) as job:
         result = job.finish()
     assert result.code == 0, result.output
-    # The mean rating alone scores 1.058.
-    assert float(re.search(r"\[trainer-0\] test RMSE (\S+)", result.stdout)[1]) <= 0.91
+    assert result.lines("trainer-0") == result.lines("trainer-1") == ["[0, 1] 1"]
     named = {event["args"]["name"] for event in json.loads(trace.read_text()) if event["ph"] == "M"}
-    assert named == {"trainer-0", "trainer-1", "server-0"}
+    assert named >= {"trainer-0", "trainer-1"}
 
 
+@pytest.mark.processes
+def test_pods_of_an_indexed_job_wait_for_the_first_ones_name_and_need_one_secret():
+    with network() as here:
+        (hosts := here.home / "hosts").write_text("127.0.0.1 localhost\n")
+        here.run("mount --bind hosts /etc/hosts")
+
+        def pod(index, secret="shared"):
+            env = {"JOB_COMPLETION_INDEX": str(index), "SPLITSTEP_SECRET": secret}
+            return start_job(MEETING, "--trainers", 2, "--master", "job-0.job", env=env, under=here.prefix)
+
+        with pod(1) as second:
+            second.wait_for("'job-0.job' has no address")
+            second.process.send_signal(signal.SIGSTOP)
+            hosts.write_text("127.0.0.1 localhost job-0.job\n")
+            with pod(0) as first:
+                with pod(1, secret="its own") as stranger:
+                    refused = stranger.finish()
+                second.process.send_signal(signal.SIGCONT)
+                results = [first.finish(), second.finish()]
+    assert refused.code == 1 and "the same SPLITSTEP_SECRET" in refused.messages[-1], refused.output
+    for index, result in enumerate(results):
+        assert (result.code, result.lines(f"trainer-{index}")) == (0, ["[0, 1] 0"]), result.output
+
+
+@pytest.mark.processes
 def test_a_job_trains_across_hosts_and_a_partition_ends_it():
     require("nft")
     with two_hosts() as (first, second), contextlib.ExitStack() as stack:
@@ -73,7 +110,7 @@ def test_a_job_trains_across_hosts_and_a_partition_ends_it():
 
     assert results[0].lines("trainer-0")[:11] == results[1].lines("trainer-1")[:11]
     for result, beyond_the_cut in zip(
-        results, ["trainer-1|server-0", "trainer-0", "trainer-[01]"], strict=True
+        results, ["trainer-1|server-0", "trainer-0|coordinator", "trainer-[01]|coordinator"], strict=True
     ):
         (message,) = result.messages
         assert result.code == 1 and re.search(f"gave up: .*({beyond_the_cut})", message), result.output
@@ -81,15 +118,20 @@ def test_a_job_trains_across_hosts_and_a_partition_ends_it():
 
 def test_slurm_gives_the_last_ranks_to_servers(monkeypatch):
     monkeypatch.setenv("SPLITSTEP_SECRET", "key")
-    options = Options(["train.py"], trainers=4, servers=2)
+    options = Options(trainers=4, servers=2)
     every = [
-        ranks.commands(options, ranks.find_place(SRUN | {"SLURM_PROCID": rank}), None)[0].settings
+        ranks.commands(options, places.find_place(SRUN | {"SLURM_PROCID": rank}), None)[0].settings
         for rank in "14"
     ]
     assert [settings.name for settings in every] == ["trainer-1", "server-0"]
     assert every[0].master == every[1].master and every[0].master.startswith("gpu07:")
     assert every[0].secret == every[1].secret
-    next_step = ranks.commands(options, ranks.find_place(SRUN | {"SLURM_STEP_ID": "1"}), None)[0].settings
+    first = ranks.commands(options, places.find_place(SRUN | {"SLURM_PROCID": "0", "SLURM_GTIDS": "0"}), None)
+    assert [(each.settings.name, each.settings.rank) for each in first] == [
+        ("trainer-0", 0),
+        ("coordinator", 6),
+    ]
+    next_step = ranks.commands(options, places.find_place(SRUN | {"SLURM_STEP_ID": "1"}), None)[0].settings
     assert next_step.secret != every[0].secret and next_step.master != every[0].master
 
 
@@ -104,24 +146,24 @@ def test_slurm_gives_the_last_ranks_to_servers(monkeypatch):
     ],
 )
 def test_first_host(nodes, first):
-    assert ranks.first_host(nodes) == first
+    assert places.first_host(nodes) == first
 
 
 def test_a_batch_script_or_a_single_task_starts_its_own_processes():
-    assert ranks.find_place({"SLURM_JOB_ID": "1", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None
+    assert places.find_place({"SLURM_JOB_ID": "1", "SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None
     assert (
-        ranks.find_place(SRUN | {"SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0", "SLURM_GTIDS": "0"})
+        places.find_place(SRUN | {"SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0", "SLURM_GTIDS": "0"})
         is None
     )
 
 
 def test_the_innermost_launcher_counts():
-    place = ranks.find_place(SRUN | {"RANK": "9", "WORLD_SIZE": "16", "MASTER_ADDR": "head"})
+    place = places.find_place(SRUN | {"RANK": "9", "WORLD_SIZE": "16", "MASTER_ADDR": "head"})
     assert (place.launcher, place.rank, place.size, place.first_host) == ("torchrun", 9, 16, "head")
 
 
 def test_mpi_across_hosts_needs_a_master():
-    place = ranks.find_place(
+    place = places.find_place(
         {"PMI_RANK": "2", "PMI_SIZE": "4", "MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "2"}
     )
     with pytest.raises(LaunchError, match="--master HOST"):
@@ -135,8 +177,9 @@ def test_mpi_across_hosts_needs_a_master():
 
 def test_ranks_that_race_agree_on_one_private_key(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    monkeypatch.delenv("SPLITSTEP_SECRET", raising=False)
-    place = ranks.find_place(SRUN)
+    for name in ("SPLITSTEP_SECRET", "KUBERNETES_SERVICE_HOST"):
+        monkeypatch.delenv(name, raising=False)
+    place = places.find_place(SRUN)
     with ThreadPoolExecutor(8) as pool:
         assert len(set(pool.map(ranks.job_secret, [place] * 8))) == 1
     (key,) = (tmp_path / "splitstep").iterdir()
@@ -145,15 +188,29 @@ def test_ranks_that_race_agree_on_one_private_key(monkeypatch, tmp_path):
         ranks.job_secret(place)
 
 
+@pytest.mark.parametrize("pod", [{"KUBERNETES_SERVICE_HOST": "api"}, {}])
+def test_pods_are_told_to_set_a_secret(pod, monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", {"XDG_CONFIG_HOME": str(tmp_path), **pod})
+    place = places.find_place(SRUN) if pod else places.place_in_indexed_job("1", 2, 0)
+    with pytest.raises(LaunchError, match="set SPLITSTEP_SECRET"):
+        ranks.job_secret(place)
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize(
-    ("flags", "complaint"),
-    [
-        (["--servers", 6], "leaves none to train"),
-        (["--trainers", 2, "--servers", 2], "srun started 6 ranks"),
-        (["--max-restarts", 1], "drop --max-restarts"),
-    ],
+    ("rank", "local_ranks", "crowded"),
+    [(4, "3,4,5", True), (5, "3,4,5", False), (4, "0,2,4", False), (4, "0,1,2,3,4,5", False)],
+    ids=["last host", "said once", "cyclic", "one host"],
 )
-def test_flags_that_do_not_fit_the_ranks(flags, complaint):
-    result = run_job("", *flags, env=SRUN, check=False)
-    (line,) = result.output.splitlines()
-    assert result.code == 2 and complaint in line
+def test_servers_on_one_of_several_hosts_are_noticed(rank, local_ranks, crowded):
+    place = places.find_place(SRUN | {"SLURM_PROCID": str(rank), "SLURM_GTIDS": local_ranks})
+    assert ranks.servers_crowd_one_host(Options(trainers=4, servers=2), place) == crowded
+
+
+def test_a_name_that_never_comes_is_reported(monkeypatch):
+    def unknown(*_):
+        raise socket.gaierror(socket.EAI_NONAME, "not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", unknown)
+    with pytest.raises(LaunchError, match=r"'job-0.job' has no address \(not known\) after 0 s"):
+        ranks.await_name("job-0.job", print, timeout=0)

@@ -2,9 +2,8 @@
 
 import contextlib
 import importlib.util
-import os
+import json
 import re
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +11,10 @@ from pathlib import Path
 import pytest
 
 from splitstep._launch.events import LaunchError
+from splitstep._launch.options import Script
 from splitstep._launch.resources import parse_resources
-from tests.jobs import ROOT, run_job, start_command, start_job, wait_until
+from tests.jobs import run_job, start_command, start_job, wait_until
+from tests.launch.faults import SCRIPT
 from tests.launch.networks import network
 
 needs_ray = pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs Ray")
@@ -36,11 +37,13 @@ def order(cluster, line):
 
 
 @needs_ray
+@pytest.mark.processes
 def test_ray(tmp_path):
     """One test, so that one cluster serves it even when tests run in several processes."""
     with ray_cluster() as (here, cluster, address):
         check_shipping_and_a_killed_launcher(here, cluster, address, tmp_path)
-        check_movielens_survives_a_lost_node(here, cluster, address, tmp_path)
+        check_a_submitted_module_with_spread_servers(here, cluster, address, tmp_path / "submitted")
+        check_training_survives_a_lost_node(here, cluster, address, tmp_path)
 
 
 def check_shipping_and_a_killed_launcher(here, cluster, address, tmp_path):
@@ -71,35 +74,77 @@ def check_shipping_and_a_killed_launcher(here, cluster, address, tmp_path):
         wait_until(lambda: not cluster.workers() and not sleepers())
 
 
-def check_movielens_survives_a_lost_node(here, cluster, address, tmp_path):
-    saves = tmp_path / "saves"
+def check_a_submitted_module_with_spread_servers(here, cluster, address, folder):
+    """The job is started with the variable through which `ray job submit` hands over its environment."""
+    (folder / "package").mkdir(parents=True)
+    (folder / "package/train.py").write_text(
+        "import os, time, splitstep as ss\n"
+        "print(ss.job().all_gather(os.environ['JAX_PLATFORMS']), 'working_dir_files' in __file__)\n"
+        "time.sleep(600)\n"
+    )
+    submitted = {"working_dir": str(folder), "env_vars": {"JAX_PLATFORMS": "cpu"}}
+    env = {"RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"runtime_env": submitted}), "JAX_PLATFORMS": "cpu"}
+    flags = ("--ray", address, "--trainers", 2, "--servers", 2, "-m")
+    flags += ("--trainer-resources", "cpu=0.1,gpu=0", "--server-resources", "cpu=0.1")
+    under = [*here.prefix, "env", f"--chdir={folder}"]
+    with start_job(Path("package.train"), *flags, env=env, under=under) as job:
+        job.wait_for("['cpu', 'cpu'] True", count=2)
+        processes = cluster.descendants()
+        nodes = {name: processes[pid][1]["RAY_RAYLET_PID"] for name, pid in cluster.workers().items()}
+        job.process.terminate()
+        result = job.finish()
+    assert "coordinator" in nodes and nodes["server-0"] != nodes["server-1"]
+    assert nodes["trainer-0"] == nodes["trainer-1"]
+    assert (result.code, result.messages) == (143, ["stopped by SIGTERM"]), result.output
+
+
+def check_training_survives_a_lost_node(here, cluster, address, tmp_path):
     flags = ("--ray", address, "--servers", 1, "--server-resources", "big=1", "--max-restarts", 1)
-    args = ["--checkpoint", saves]
-    with start_job(ROOT / "examples/movielens.py", *flags, args=args, under=here.prefix) as job:
-        wait_until(lambda: any(saves.glob("step*/splitstep-manifest.json")) or job.process.poll() is not None)
-        # Held still, so that the job cannot finish before the node is gone.
-        trainer = cluster.workers()["trainer-0"]
-        os.kill(trainer, signal.SIGSTOP)
+    args = ["--steps", 10, "--every", 4, "--checkpoint", tmp_path / "saves", "--until", tmp_path / "go on"]
+    with start_job(SCRIPT, *flags, args=args, under=here.prefix) as job:
+        job.wait_for("step 10 ")
         order(cluster, "kill")
-        wait_until(lambda: "server-0" not in cluster.workers())
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(trainer, signal.SIGCONT)
+        job.wait_for("restarting")
+        (tmp_path / "go on").touch()
         order(cluster, "add")
         result = job.finish()
     assert result.code == 0, result.output
+    assert "the cluster has no GPU now" in result.messages[0]
     (restart,) = [message for message in result.messages if "restarting" in message]
     assert "server-0" in restart
-    assert int(re.search(r"resuming after batch (\d+)", result.stdout)[1]) > 0
-    assert float(re.search(r"test RMSE (\S+)", result.stdout)[1]) <= 0.87
+    *before, resumed, ninth, tenth, _ = result.lines()
+    assert (resumed, [ninth, tenth]) == ("from 8", before[-2:])
     assert not cluster.workers()
 
 
 @needs_ray
+@pytest.mark.processes
 def test_a_cluster_that_is_not_there_gets_one_line():
     with network() as here:
         result = run_job("", "--ray", "127.0.0.1:6379", under=here.prefix, check=False)
     (line,) = result.output.splitlines()
     assert result.code == 2 and "cannot use the Ray cluster at '127.0.0.1:6379'" in line
+
+
+@needs_ray
+def test_what_is_shipped(monkeypatch, tmp_path):
+    from splitstep._launch.ray_cluster import runtime_environment
+
+    def shipped(script):
+        environment, path = runtime_environment(script)
+        return environment.get("working_dir"), path
+
+    copy = tmp_path.resolve() / "working_dir_files/_ray_pkg_1"
+    (copy / "src/package").mkdir(parents=True)
+    monkeypatch.chdir(here := copy / "src")
+    assert shipped(Script("../train.py")) == (str(copy), "train.py")
+    assert shipped(Script(".", module="package.train")) == (str(here), ".")
+    assert shipped(Script(".", module="json.tool")) == (None, str(here))
+    monkeypatch.setenv(
+        "RAY_JOB_CONFIG_JSON_ENV_VAR", json.dumps({"runtime_env": {"working_dir": "gcs://a.zip"}})
+    )
+    assert shipped(Script("train.py")) == (None, "src/train.py")
+    assert shipped(Script("/opt/train.py")) == (None, "/opt/train.py")
 
 
 def test_resources_are_read_with_units():

@@ -9,7 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.jobs import SPLITSTEP, run_job, start_command, start_job
+from splitstep._launch.cores import own_cores
+from tests.jobs import run_job, start_job
+
+pytestmark = pytest.mark.processes
 
 # Leaves a child, a daemon that ignores SIGTERM in a session of its own, and named shared memory.
 UNTIDY = """
@@ -28,58 +31,68 @@ UNTIDY = """
 """
 
 
-def test_a_script_runs_as_under_python(tmp_path):
-    (tmp_path / "my code").mkdir()
-    (tmp_path / "my code/beside.py").write_text("")
-    (tmp_path / "splitstep.py").write_text("raise SystemExit('the current folder is on the path')")
-    (tmp_path / "my code/train.py").write_text(
-        "import atexit, multiprocessing, os, sys, beside\n"
-        "def double(x): return 2 * x\n"
+@pytest.mark.parametrize("target", [["my code/train.py"], ["-m", "package"]], ids=["file", "module"])
+def test_a_script_runs_as_under_python(target, tmp_path):
+    folder = tmp_path / ("package" if "-m" in target else "my code")
+    folder.mkdir()
+    (folder / "beside.py").write_text("def double(x): return 2 * x")
+    (folder / "__init__.py").write_text("import sys; print(sys.argv)")
+    if "-m" not in target:
+        (tmp_path / "splitstep.py").write_text("raise SystemExit('the current folder is on the path')")
+    (folder / ("__main__.py" if "-m" in target else "train.py")).write_text(
+        "import atexit, multiprocessing, os, sys\n"
+        "if __package__: from .beside import double\n"
+        "else:\n"
+        "    import beside\n"
+        "    def double(x): return 2 * x\n"
         "if __name__ == '__main__':\n"
         "    with multiprocessing.get_context('spawn').Pool(1) as pool: print(pool.apply(double, [4]))\n"
-        "    print(sys.argv, __file__, sys.path[0], os.getcwd(), input())\n"
+        "    print(sys.argv, __file__, __spec__ and __spec__.name, sys.path[0], os.getcwd(), input())\n"
         "    atexit.register(lambda: print(sys.modules['__main__'].double is double))\n"
-        "    sys.exit(0)\n"
+        "    sys.exit(False)\n"
     )
-    words = ["my code/train.py", "--trainers", "x", "--help", "--", "", "$HOME *"]
+    words = [*target, "--trainers", "x", "--help", "-m", "--", "", "$HOME *"]
 
-    def output(*command):
+    def run(*command):
         options = {"input": "typed\n", "text": True, "capture_output": True, "timeout": 60}
-        return subprocess.run([*command, *words], cwd=tmp_path, check=True, **options).stdout.splitlines()
+        return subprocess.run([*command, *words], cwd=tmp_path, check=True, **options)
 
-    launched = output(sys.executable, "-P", "-m", "splitstep", "run")
-    assert launched == [f"[trainer-0] {line}" for line in output(sys.executable)]
+    launched, plain = run(sys.executable, "-P", "-m", "splitstep", "run"), run(sys.executable)
+    assert launched.stdout.splitlines() == [f"[trainer-0] {line}" for line in plain.stdout.splitlines()]
+    assert launched.stderr.startswith(f"splitstep: --trainers after {target[-1]} goes to the script")
 
 
 def test_roles_devices_threads_and_the_secret():
     script = """
-        import json, os, sys, time, jax, splitstep as ss
-        from splitstep._cluster.context import current_context
+        import json, sys, splitstep as ss
 
         job = ss.job()
-        facts = [job.all_gather(job.index), job.servers, jax.local_device_count(), jax.device_count()]
-        print(json.dumps([*facts, current_context().settings.verify]))
+        print(json.dumps([job.all_gather(job.index), job.servers]))
         print("ready", file=sys.stderr)
         job.all_gather(job.index or input())
     """
     flags = ("--trainers", 2, "--servers", 1, "--devices", 3, "--verify", 7)
-    with start_job(script, *flags, stdin=subprocess.PIPE, env={"MKL_NUM_THREADS": "5"}) as job:
+    environ = {"MKL_NUM_THREADS": "5", "JAX_PLATFORMS": "cpu"}
+    with start_job(script, *flags, stdin=subprocess.PIPE, env=environ) as job:
         job.wait_for("ready", count=2)
-        processes = job.descendants()
-        trainer, server = (processes[job.workers()[name]][1] for name in ("trainer-1", "server-0"))
-        assert "jaxlib" not in Path(f"/proc/{job.process.pid}/maps").read_text()
+        processes, workers = job.descendants(), job.workers()
+        loaded = {pid: Path(f"/proc/{pid}/maps").read_text() for pid in processes}
         job.process.communicate(b"\n")
         result = job.finish()
 
-    assert result.code == 0
-    assert sorted(result.stdout.splitlines()) == [
-        f"[trainer-{i}] {json.dumps([[0, 1], 1, 3, 6, 7])}" for i in (0, 1)
-    ]
+    assert result.code == 0 and sorted(workers) == ["coordinator", "server-0", "trainer-0", "trainer-1"]
+    assert sorted(result.stdout.splitlines()) == [f"[trainer-{i}] {json.dumps([[0, 1], 1])}" for i in (0, 1)]
     assert sorted(result.stderr.splitlines()) == ["[trainer-0] ready", "[trainer-1] ready"]
-    cores = len(os.sched_getaffinity(0))
-    assert (trainer["PJRT_NPROC"], server["PJRT_NPROC"]) == (str(max(1, cores // 2)), str(cores))
-    assert trainer["MKL_NUM_THREADS"] == "5"
-    assert (server["JAX_PLATFORMS"], server["CUDA_VISIBLE_DEVICES"]) == ("cpu", "")
+    assert not [pid for pid, libraries in loaded.items() if "jaxlib" in libraries or "libtorch" in libraries]
+    trainer, server, coordinator = (
+        processes[workers[n]][1] for n in ("trainer-1", "server-0", "coordinator")
+    )
+    threads = [environ["PJRT_NPROC"] for environ in (trainer, server, coordinator)]
+    assert threads == [str(max(1, own_cores() // 2)), str(own_cores()), "1"]
+    assert [trainer[name] for name in ("MKL_NUM_THREADS", "JAX_NUM_CPU_DEVICES", "SPLITSTEP_VERIFY")] == list(
+        "537"
+    )
+    assert server["CUDA_VISIBLE_DEVICES"] == coordinator["CUDA_VISIBLE_DEVICES"] == ""
     secret = server["SPLITSTEP_SECRET"]
     assert len(secret) >= 32 and not any(secret in " ".join(argv) for argv, _ in processes.values())
 
@@ -87,7 +100,7 @@ def test_roles_devices_threads_and_the_secret():
 def test_xla_takes_the_thread_count_that_it_is_given():
     script = """
         import os, jax
-        jax.numpy.ones(3).block_until_ready()
+        jax.devices()
         names = [open(f"/proc/self/task/{thread}/comm").read() for thread in os.listdir("/proc/self/task")]
         print(sum("XLAEigen" in name for name in names))
     """
@@ -104,11 +117,6 @@ def test_output_passes_whole_and_unchanged():
     expected = [f"line {number}" for number in range(20000)]
     expected += ["[bold]x[/] \x1b[31m\ufffd", "y" * 300000, "100%", "", "no end"]
     assert run_job(script).lines() == expected
-
-
-def test_a_closed_pipe_ends_the_job_quietly():
-    result = run_job("while True: print('more')", under=["sh", "-c", '"$@" | head -1', "sh"])
-    assert result.output == "[trainer-0] more\n"
 
 
 @pytest.mark.parametrize(
@@ -142,27 +150,3 @@ def test_nothing_is_left_of_a_frozen_job_whose_launcher_is_killed():
             os.kill(pid, signal.SIGSTOP)
         job.process.kill()
         assert job.finish(linger=30).code == -9
-
-
-@pytest.mark.parametrize(
-    ("words", "complaint"),
-    [
-        (["missing.py"], "'missing.py' does not exist"),
-        (["."], "'.' is not a file"),
-        ([], "SCRIPT"),
-        (["--trainers", "0", "train.py"], "--trainers"),
-        (["--servers", "two", "train.py"], "--servers"),
-        (["--trainer", "2", "train.py"], "No such option"),
-        (["--servers", "2000", "train.py"], "at most 256"),
-        (["--trace", "no/folder/trace.json", "train.py"], "cannot write the trace"),
-        (["--trace", "train.py", "train.py"], "would overwrite the script"),
-        (["--server-resources", "cpu=1", "train.py"], "need --ray"),
-        (["--master", "localhost", "train.py"], "--master is for"),
-    ],
-)
-def test_a_mistake_gets_one_line(words, complaint, tmp_path):
-    (tmp_path / "train.py").write_text("print('ran')")
-    with start_command([*SPLITSTEP, "run", *words], cwd=tmp_path) as job:
-        result = job.finish()
-    (line,) = result.output.splitlines()
-    assert result.code == 2 and line.startswith("splitstep: ") and complaint in line

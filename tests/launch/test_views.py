@@ -26,19 +26,22 @@ REPORTING = r"""
     from splitstep._cluster.report import progress, watched
 
     seconds = {"compute": 6.0, "waiting": 3.0, "transfer": 1.0, "compiling": 0.0}
-    progress({"busy": 0.25, "memory_bytes": 2.5e9})
+    progress({"busy": 0.25, "compiling": 0.1, "memory_bytes": 2.5e9})
     progress({"step": 1200, "loss": np.float32(0.5), "examples_per_second": 4e4, "seconds": seconds})
     print(watched(), "[bold]a[/bold] :smile: \x1b[2J\x1b]0;title\x07\x1b[31mred\x1b[0m")
 """
 
 
+@pytest.mark.processes
 def test_a_pipe_gets_plain_lines():
     assert run_job(REPORTING).stderr == (
         "splitstep: step 1,200  loss 0.5  40,000 examples/s"
-        " | compute 60% waiting 30% transfer 10% compiling 0% | servers up to 25% busy, 2.5 GB\n"
+        " | compute 60% waiting 30% transfer 10% compiling 0%"
+        " | servers up to 25% busy, 10% compiling, 2.5 GB\n"
     )
 
 
+@pytest.mark.processes
 def test_a_terminal_gets_the_live_view_and_users_text_as_text(tmp_path):
     (tmp_path / "train.py").write_text(textwrap.dedent(REPORTING))
     ours, theirs = pty.openpty()
@@ -56,7 +59,7 @@ def test_a_terminal_gets_the_live_view_and_users_text_as_text(tmp_path):
     text = re.sub(r"\x1b\[[?0-9;]*[a-zA-Z]", "", shown.decode())
     assert "[trainer-0] True [bold]a[/bold] :smile: red" in text
     assert re.search(r"trainer-0 +1,200 +0.5 +40,000 +60% +30% +10% +0%", text)
-    assert re.search(r"25% .* 2.5 GB", text)
+    assert re.search(r"25% .* 10% +2.5 GB", text)
 
 
 @pytest.mark.parametrize("width", [50, 72, 80, 120])
@@ -65,13 +68,15 @@ def test_no_figure_is_cut_short_in_a_narrow_terminal(width):
     seconds = {"compute": 4, "waiting": 3, "transfer": 2, "compiling": 1}
     stats = {"step": 1234567, "loss": 1.2345e-5, "examples_per_second": 2e6, "seconds": seconds}
     figures.update("trainer-0", stats)
-    figures.update("server-0", {"busy": 1.0, "memory_bytes": 2.5e11})
+    figures.update("server-0", {"busy": 1.0, "compiling": 1.0, "memory_bytes": 2.5e11})
+    figures.update("coordinator", {"busy": 1.0, "memory_bytes": 1e7})
     with console.capture() as shown:
         console.print(render(figures, console))
-    assert "…" not in shown.get() and "250.0 GB" in shown.get()
+    assert "…" not in shown.get() and "250.0 GB" in shown.get() and "coordinator" not in shown.get()
     assert re.search(r"trainer-0 .*40% +30% +20% +10%", shown.get())
 
 
+@pytest.mark.processes
 def test_a_real_job_is_verified_shows_progress_and_writes_one_timeline(tmp_path):
     trace = tmp_path / "trace.json"
     result = run_job(SCRIPT, "--servers", 1, "--devices", 2, "--verify", 3, "--trace", trace)
@@ -111,6 +116,12 @@ def test_shares_of_time_show_the_recent_past():
     assert figures.shares("trainer-0") == {"compute": 1, "waiting": 0, "transfer": 0, "compiling": 0}
     figures.update("trainer-0", {"step": 0, "seconds": {"compute": 1, "compiling": 3}})
     assert figures.shares("trainer-0")["compiling"] == 0.75
+
+
+def test_a_trainer_that_knows_no_loss_shows_none():
+    figures = Figures()
+    figures.update("trainer-0", {"step": 3, "loss": None, "examples_per_second": 10})
+    assert figures.headline() == "step 3  10 examples/s"
 
 
 def test_lines_are_the_same_however_the_bytes_are_cut():

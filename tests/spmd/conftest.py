@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection, Pipe
 
 import pytest
 
-from tests.jobs import ROOT
+from tests.jobs import QUICK_COMPILING, ROOT
 
 
 class Child:
@@ -26,7 +26,7 @@ class Child:
                     [sys.executable, "-m", "tests.spmd.conftest", str(theirs.fileno())],
                     pass_fds=[theirs.fileno()],
                     cwd=ROOT,
-                    env={**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"},
+                    env={**os.environ, **QUICK_COMPILING, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"},
                 )
         try:
             self.connection.send(request)

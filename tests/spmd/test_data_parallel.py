@@ -13,7 +13,7 @@ from splitstep._jax.spmd.partitioning import partitionable
 from splitstep.testing import assert_close, default_dtype
 from tests.spmd.samples import Pair, Record, Unregistered, normal, result_types
 
-pytestmark = pytest.mark.usefixtures("four_devices")
+pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("four_devices")]
 
 
 def mixing(w, x, key):

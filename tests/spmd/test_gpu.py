@@ -3,15 +3,18 @@ from pathlib import Path
 
 import pytest
 
-from splitstep._launch.hardware import gpus
+from splitstep._launch.gpus import find_gpus
 from tests.jobs import run_job
+
+pytestmark = pytest.mark.processes
 
 GPU = {"JAX_PLATFORMS": "cuda,cpu"}
 
 
 @pytest.fixture(params=[1, 2])
 def trainers(request):
-    if len(gpus({**os.environ, **GPU})) < request.param:
+    gpus = find_gpus({**os.environ, **GPU})
+    if not gpus.for_jax or len(gpus.ids) < request.param:
         pytest.skip("needs a GPU for each trainer, and JAX's CUDA plugin")
     return request.param
 

@@ -16,7 +16,7 @@ import splitstep as ss
 from splitstep.testing import assert_close, default_dtype
 from tests.spmd.samples import Pair, Record, Unregistered, normal, result_types
 
-pytestmark = pytest.mark.usefixtures("four_devices")
+pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("four_devices")]
 
 
 def test_replicas():

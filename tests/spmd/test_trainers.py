@@ -11,6 +11,8 @@ from splitstep._cluster.settings import Settings
 from tests.jobs import run_job, start_command
 from tests.rpc.cluster import free_port
 
+pytestmark = pytest.mark.processes
+
 CPU = {"JAX_PLATFORMS": "cpu"}
 SAME_PROGRAM = "ValueError: All trainers must run the same program, but trainer-0 "
 
@@ -44,14 +46,7 @@ def test_two_trainers_of_two_devices():
         assert outcomes.pop("sigterm_is_not_caught") is True
         if index == 0:
             assert "trainer-1 is in join() or has finished" in outcomes.pop("after_a_trainer_has_finished")
-        silent = [
-            "local_work_needs_no_peer",
-            "collectives",
-            "axes_and_donation",
-            "sixty_four_bits",
-            "sums",
-            "rows",
-        ]
+        silent = ["local_work_needs_no_peer", "collectives", "axes_and_donation", "sixty_four_bits", "sums"]
         assert outcomes == dict.fromkeys(silent)
 
 

@@ -14,7 +14,7 @@ from splitstep.testing import assert_close, default_dtype
 from tests.spmd import models
 from tests.spmd.models import HIDDEN, Plain, batch_of, whole
 
-pytestmark = pytest.mark.usefixtures("four_devices")
+pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("four_devices")]
 
 
 def trainer_of(optimizer):

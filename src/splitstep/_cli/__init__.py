@@ -1,4 +1,14 @@
-"""The ``splitstep`` command. It never imports JAX, so that it starts fast and claims no device."""
+"""The ``splitstep`` command. It imports no framework, so that it starts fast and claims no device.
+
+| Module | Its job |
+|---|---|
+| `run` | `splitstep run`: reads the flags, and chooses where the job starts |
+| `checkpoints` | `splitstep inspect` and `splitstep export` |
+| `display` | Sends a job's events to its trace and to one of the two views |
+| `live_view`, `plain_view` | Show a job in a terminal, and in a pipe or log |
+| `figures` | Sums up the processes' progress reports |
+| `streams` | Writes standard output and error without ever blocking |
+"""
 
 import sys
 
@@ -12,7 +22,7 @@ from splitstep._launch.events import LaunchError
 (_UsageError,) = typer.BadParameter.__bases__
 
 app = typer.Typer(
-    help="Train JAX models across devices, hosts and parameter servers.",
+    help="Train JAX and PyTorch models across devices, hosts and parameter servers.",
     add_completion=False,
     pretty_exceptions_enable=False,
 )

@@ -1,9 +1,10 @@
-"""The latest figures of every process, summed up for the job."""
+"""Sums up the latest figures of every process, for the views."""
 
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
+from splitstep._cluster.settings import COORDINATOR
 from splitstep._spec.keyed import describe_counts, total_counts
 
 PHASES = ("compute", "waiting", "transfer", "compiling")
@@ -12,6 +13,8 @@ _REPORTS_KEPT = 10
 
 
 class Figures:
+    """Each trainer's recent progress reports and each server's last one."""
+
     def __init__(self) -> None:
         self.trainers: dict[str, deque[Mapping[str, Any]]] = {}
         self.servers: dict[str, Mapping[str, Any]] = {}
@@ -19,11 +22,11 @@ class Figures:
     def update(self, worker: str, stats: Mapping[str, Any]) -> None:
         if "step" in stats:
             self.trainers.setdefault(worker, deque([{}], _REPORTS_KEPT)).append(stats)
-        else:
+        elif worker != COORDINATOR:
             self.servers[worker] = stats
 
     def shares(self, *trainers: str) -> dict[str, float]:
-        """Where these trainers' recent time went."""
+        """Return the share of these trainers' recent time that went to each phase."""
         seconds = dict.fromkeys(PHASES, 0.0)
         for trainer in trainers:
             reports = self.trainers[trainer]
@@ -46,25 +49,28 @@ class Figures:
         latest = [reports[-1] for reports in self.trainers.values()]
         newest = max(latest, key=lambda stats: stats["step"])
         rate = sum(stats["examples_per_second"] for stats in latest)
-        return f"step {newest['step']:,}  loss {format_loss(newest['loss'])}  {rate:,.0f} examples/s"
+        loss = "" if newest["loss"] is None else f"  loss {format_loss(newest['loss'])}"
+        return f"step {newest['step']:,}{loss}  {rate:,.0f} examples/s"
 
     def line(self) -> str:
-        """Everything, for a log."""
+        """Return all the figures as one line, for a log."""
         parts = []
         if self.trainers:
             shares = self.shares(*self.trainers)
             parts += [self.headline(), " ".join(f"{phase} {share:.0%}" for phase, share in shares.items())]
         if self.servers:
-            busy = max(stats["busy"] for stats in self.servers.values())
-            memory = max(stats["memory_bytes"] for stats in self.servers.values())
-            parts.append(f"servers up to {busy:.0%} busy, {format_bytes(memory)}")
+            busy, compiling, memory = (
+                max(stats.get(name, 0) for stats in self.servers.values())
+                for name in ("busy", "compiling", "memory_bytes")
+            )
+            parts.append(f"servers up to {busy:.0%} busy, {compiling:.0%} compiling, {format_bytes(memory)}")
         if keyed := total_counts({"": counts} for counts in self.keyed_tables().values()):
             parts.append(f"keyed tables: {describe_counts(keyed[''])}")
         return " | ".join(parts)
 
 
 def format_loss(loss: float | None) -> str:
-    return "-" if loss is None else f"{loss:.5g}"
+    return "" if loss is None else f"{loss:.5g}"
 
 
 def format_bytes(count: float) -> str:

@@ -1,4 +1,4 @@
-"""A job in a terminal: its output scrolls by, above a table of its figures."""
+"""Shows a job in a terminal: its output scrolls by, above a table of its figures."""
 
 import re
 import time
@@ -14,7 +14,7 @@ from splitstep._launch.events import Event, Output, ProgressReport
 
 _ROWS_PER_ROLE = 8
 _REDRAW_SECONDS = 0.25
-_BAR_CELLS = 16
+_BAR_CELLS = 10
 _UNLIMITED = 1000
 _PHASE_COLOURS = dict(zip(PHASES, ("green", "yellow", "cyan", "magenta"), strict=True))
 _NOT_COLOUR = re.compile(
@@ -25,6 +25,8 @@ _NOT_COLOUR = re.compile(
 
 
 class LiveView:
+    """Prints each process's lines, and redraws the table of figures below them."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
         self._figures = Figures()
@@ -64,7 +66,7 @@ class LiveView:
 
 
 def _as_text(text: str) -> Text:
-    """Colours are kept. Nothing else may steer the terminal, and nothing is read as markup."""
+    """Return a user's text with its colours, but with no other control sequence and no markup."""
     return Text.from_ansi(_NOT_COLOUR.sub("", text))
 
 
@@ -75,12 +77,11 @@ def render(figures: Figures, console: Console) -> RenderableType:
         trainers = _trainers(figures, with_progress=False)
     parts: list[RenderableType] = [Text(), Text(figures.headline(), style="bold"), trainers]
     if figures.servers:
-        servers = _table("busy", "", "memory")
+        servers = _table("busy", "", "compiling", "memory")
         for name in _first(figures.servers):
             stats = figures.servers[name]
-            servers.add_row(
-                name, f"{stats['busy']:.0%}", _bar(stats["busy"]), format_bytes(stats["memory_bytes"])
-            )
+            busy, compiling = (f"{stats.get(share, 0):.0%}" for share in ("busy", "compiling"))
+            servers.add_row(name, busy, _bar(stats["busy"]), compiling, format_bytes(stats["memory_bytes"]))
         parts.append(servers)
     if keyed := figures.keyed_tables():
         tables = _table(*next(iter(keyed.values())))

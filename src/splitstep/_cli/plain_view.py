@@ -1,26 +1,28 @@
-"""A job as plain lines, for pipes and logs. Users' output passes through byte for byte."""
+"""Shows a job as plain lines, for pipes and logs. Users' output passes through byte for byte."""
 
-import sys
 import time
 
 from splitstep._cli.figures import Figures
+from splitstep._cli.streams import Streams
 from splitstep._launch.events import Event, Output, ProgressReport
 
 _PROGRESS_SECONDS = 5.0
 
 
 class PlainView:
-    def __init__(self) -> None:
+    """Writes each process's lines behind its name, and the job's figures as one line now and then."""
+
+    def __init__(self, streams: Streams) -> None:
+        self._streams = streams
         self._figures = Figures()
         self._due = 0.0
 
     def show(self, event: Event) -> None:
         match event:
             case Output():
-                stream = sys.stderr if event.is_stderr else sys.stdout
+                stream = self._streams.stderr if event.is_stderr else self._streams.stdout
                 prefix = f"[{event.worker}] ".encode()
-                stream.buffer.write(b"".join(prefix + line + b"\n" for line in event.lines))
-                stream.buffer.flush()
+                stream.write(b"".join(prefix + line + b"\n" for line in event.lines))
             case ProgressReport():
                 self._figures.update(event.worker, event.stats)
                 if event.worker == "trainer-0" and "step" in event.stats and time.monotonic() >= self._due:
@@ -28,7 +30,7 @@ class PlainView:
                     self.say(self._figures.line())
 
     def say(self, message: str) -> None:
-        print(f"splitstep: {message}", file=sys.stderr, flush=True)
+        self._streams.stderr.write(f"splitstep: {message}\n".encode(errors="backslashreplace"))
 
     def close(self) -> None:
-        """Nothing is held back."""
+        """This view holds nothing back, so closing it does nothing."""

@@ -4,6 +4,8 @@ import contextlib
 import functools
 import importlib.util
 import os
+from collections.abc import Iterator
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,7 +14,9 @@ import typer
 from splitstep._cli.display import Display
 from splitstep._launch import one_host, ranks
 from splitstep._launch.events import LaunchError
-from splitstep._launch.options import Options
+from splitstep._launch.options import Options, Script
+from splitstep._launch.places import Place, find_place, place_in_indexed_job
+from splitstep._launch.processes import require_linux
 from splitstep._launch.resources import parse_resources
 from splitstep._launch.supervisor import supervise
 from splitstep._launch.trace import Timeline
@@ -30,8 +34,10 @@ def _count(least: int, most: int | None, help: str, panel: str = "Options") -> A
 
 
 def run(
+    context: typer.Context,
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="The script that every trainer runs.")],
     args: Annotated[list[str] | None, typer.Argument(metavar="ARGS", help="Passed to the script.")] = None,
+    module: Annotated[bool, typer.Option("-m", help="SCRIPT is a module, as in `python -m`.")] = False,
     trainers: Annotated[
         int | None, _count(1, _MOST_PROCESSES, "Trainers: 1, or under srun and its like all other ranks.")
     ] = None,
@@ -51,48 +57,89 @@ def run(
     ] = None,
     server_resources: Annotated[str | None, _flag("LIST", "What a server asks of Ray.", "Clusters")] = None,
     master: Annotated[
-        str | None, _flag("HOST[:PORT]", "Where rank 0 is, under srun, mpirun or torchrun.", "Clusters")
+        str | None,
+        _flag("HOST[:PORT]", "Where rank 0 is, under srun, mpirun, torchrun or Kubernetes.", "Clusters"),
     ] = None,
 ) -> None:
     """Run a training script as a job of trainers and servers. Flags after SCRIPT are the script's."""
-    if not os.path.isfile(script):
-        raise LaunchError(
-            f"the script {script!r} {'is not a file' if os.path.exists(script) else 'does not exist'}"
-        )
-    if trace is not None and os.path.exists(trace) and trace.samefile(script):
+    require_linux()
+    code_to_run = _module(script, args or []) if module else _file(script, args or [])
+    if trace is not None and os.path.exists(trace) and not module and trace.samefile(script):
         raise LaunchError("--trace would overwrite the script")
     if ray is None and (trainer_resources or server_resources):
         raise LaunchError("--trainer-resources and --server-resources need --ray")
     if ray is not None and importlib.util.find_spec("ray") is None:
         raise LaunchError("--ray needs Ray: pip install 'splitstep[ray]'")
-    requests = [parse_resources(text or "") for text in (trainer_resources, server_resources)]
-    place = ranks.find_place(os.environ) if ray is None else None
+    trainer_request, server_request = (
+        parse_resources(t or "") for t in (trainer_resources, server_resources)
+    )
+    place = find_place(os.environ) if ray is None else None
+    pod = os.environ.get("JOB_COMPLETION_INDEX") if ray is None and place is None else None
+    if pod is not None and master is not None:
+        place = place_in_indexed_job(pod, trainers, servers)
     if place is not None:
         trainers = _trainers_among(place, trainers, servers, max_restarts)
     elif master is not None:
-        raise LaunchError("--master is for a job of several ranks under srun, mpirun or torchrun")
+        raise LaunchError("--master is for a job of several ranks under srun, mpirun, torchrun or Kubernetes")
     elif ray is None and (trainers or 1) + servers > one_host.MOST_PROCESSES:
         raise LaunchError(f"one host runs at most {one_host.MOST_PROCESSES} trainers and servers")
-    options = Options([script, *(args or ())], trainers or 1, servers, devices, verify, trace is not None)
-    timeline = None if trace is None else Timeline(trace, is_first=place is None or place.rank == 0)
+    options = Options(code_to_run, trainers or 1, servers, devices, verify, trace is not None)
+    is_first = place is None or place.rank == 0
+    timeline = None if trace is None else Timeline(trace, is_first=is_first)
 
     with contextlib.ExitStack() as stack:
         display = stack.enter_context(contextlib.closing(Display(timeline, owns_terminal=place is None)))
+        if is_first and (flags := ", ".join(_misplaced_flags(context, code_to_run))):
+            display.say(f"{flags} after {script} goes to the script; to give it to splitstep, put it before")
+        if pod is not None and place is None:
+            display.say(
+                f"pod {pod} of this indexed Job trains a whole job of its own; to make one job of all the "
+                "pods, name pod 0 with --master"
+            )
         if ray is not None:
-            from splitstep._launch import ray_cluster
+            from splitstep._launch import ray_cluster, ray_placement
 
-            stack.enter_context(ray_cluster.connected(ray, script))
-            bundles = ray_cluster.bundles(options, *requests)
-            start = functools.partial(ray_cluster.start, options, bundles, display.say)
+            shipped = stack.enter_context(ray_cluster.connected(ray, code_to_run))
+            bundles = ray_placement.bundles(options, trainer_request, server_request, display.say)
+            start = functools.partial(ray_cluster.start, options, bundles, shipped, display.say)
         elif place is not None:
-            start = functools.partial(ranks.start, options, place, master)
+            start = functools.partial(ranks.start, options, place, master, display.say)
         else:
             start = functools.partial(one_host.start, options)
         code = supervise(start, display, max_restarts=max_restarts, freeze_timeout=freeze_timeout)
     raise typer.Exit(code)
 
 
-def _trainers_among(place: ranks.Place, trainers: int | None, servers: int, max_restarts: int) -> int:
+def _file(path: str, args: list[str]) -> Script:
+    if not os.path.isfile(path):
+        problem = "is not a file" if os.path.exists(path) else "does not exist"
+        raise LaunchError(f"the script {path!r} {problem}")
+    return Script(path, args)
+
+
+def _module(name: str, args: list[str]) -> Script:
+    """Check only a module's top package, since finding more would run the user's code in the launcher."""
+    top = name.partition(".")[0]
+    if "/" in name or not all(name.split(".")) or (name.endswith(".py") and os.path.isfile(name)):
+        raise LaunchError(f"-m takes a module's name, such as package.train, not {name!r}")
+    if top == "__main__" or not (PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top)):
+        raise LaunchError(f"no module named {top!r} is installed or in the current folder")
+    return Script(os.curdir, args, name)
+
+
+def _misplaced_flags(context: typer.Context, script: Script) -> Iterator[str]:
+    """Yield our flags that stand only after the script, unless it has flags of those names itself."""
+    after = {arg.partition("=")[0] for arg in script.args}
+    for parameter in context.command.params:
+        origin = context.get_parameter_source(str(parameter.name))
+        for flag in after.intersection(parameter.opts):
+            if flag.startswith("--") and origin is not None and origin.name == "DEFAULT":
+                source = b"" if script.module else Path(script.path).read_bytes()
+                if f'"{flag}"'.encode() not in source.replace(b"'", b'"'):
+                    yield flag
+
+
+def _trainers_among(place: Place, trainers: int | None, servers: int, max_restarts: int) -> int:
     started = f"{place.launcher} started {place.size} ranks"
     if servers >= place.size:
         raise LaunchError(f"{started}, so --servers {servers} leaves none to train")
@@ -103,6 +150,6 @@ def _trainers_among(place: ranks.Place, trainers: int | None, servers: int, max_
     if max_restarts:
         raise LaunchError(
             f"under {place.launcher}, restarts are not ours to make: drop --max-restarts, and use "
-            "torchrun's own --max-restarts or run the command again; it resumes from its Checkpoint"
+            "that system's own restarts or run the command again; it resumes from its Checkpoint"
         )
     return place.size - servers

@@ -75,7 +75,9 @@ class CoordinatorClient:
         """Has the model that an op belongs to take part in it."""
         op = result.op
         participant = None if op.model is None else self.context.participants.get(op.model)
-        if participant is not None and op.kind not in IDLE_KINDS:
+        if op in self.context.handlers:
+            self.context.handlers[op]()
+        elif participant is not None and op.kind not in IDLE_KINDS:
             participant.attend(result)
 
     def stage(

@@ -52,6 +52,7 @@ class ProcessContext:
         services: What other processes may call here. A server's shard is under its model's number.
         participants: By model number, the Trainers that are open.
         pinned: Those of them that other trainers may need, even if this script lets go of them.
+        handlers: What this trainer does when another asks for an urgent op that belongs to no model.
         dropped: The numbers of models whose Trainer is gone, until the coordinator has been told.
         stopped: Whether all the trainers have agreed to leave, after a signal.
     """
@@ -63,6 +64,7 @@ class ProcessContext:
         self.services: dict[Hashable, Any] = {ProcessContext: self}
         self.participants: weakref.WeakValueDictionary[int, Participant] = weakref.WeakValueDictionary()
         self.pinned: set[Participant] = set()
+        self.handlers: dict[CollectiveOp, Callable[[], None]] = {}
         self.model_numbers = itertools.count()
         self.dropped: deque[int] = deque()
         self._transport: Transport | None = None

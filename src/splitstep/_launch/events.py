@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from splitstep._cluster.settings import Settings
 
-TraceSpan = tuple[str, str, float, float, int]
+TraceSpan = tuple[str, str, float, float, int]  # Name, category, start, seconds and thread.
 
 
 class LaunchError(RuntimeError):
@@ -15,12 +15,14 @@ class LaunchError(RuntimeError):
 
 @dataclass(frozen=True)
 class Event:
+    """Something that the process named ``worker`` did."""
+
     worker: str
 
 
 @dataclass(frozen=True)
 class Output(Event):
-    """Whole lines, without their ends."""
+    """The process printed these whole lines, given without their ends."""
 
     lines: Sequence[bytes]
     is_stderr: bool
@@ -28,11 +30,15 @@ class Output(Event):
 
 @dataclass(frozen=True)
 class ProgressReport(Event):
+    """The process reported its current figures, for the views."""
+
     stats: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Spans(Event):
+    """The process reported timed work, for the trace."""
+
     spans: Sequence[TraceSpan]
 
 
@@ -61,7 +67,7 @@ class Failed(Event):
 
 @dataclass(frozen=True)
 class Exited(Event):
-    """The code is negative for a signal. ``lost`` says why, if the process is gone with no exit seen."""
+    """The process has ended, with a negative code for a signal. ``lost`` says why, if no exit was seen."""
 
     code: int
     lost: str | None = None
@@ -74,7 +80,7 @@ class WorkerGroup(Protocol):
     def members(self) -> Sequence[Settings]: ...
 
     def poll(self, timeout: float) -> list[Event]:
-        """What has happened, in order for each process. Waits up to ``timeout`` for something."""
+        """Return what has happened, in order for each process. Waits up to ``timeout`` for something."""
 
     def signal(self, worker: str, number: int) -> None:
         """Signal a process, if it still runs."""

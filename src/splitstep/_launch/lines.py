@@ -5,7 +5,7 @@ _PATIENCE_SECONDS = 2.0
 
 
 class Lines:
-    """An unfinished line, such as a prompt or a progress bar, is let out once it has waited a while."""
+    """Cuts one stream into lines. An unfinished one, such as a prompt, is let out after a while."""
 
     def __init__(self) -> None:
         self._unfinished = b""
@@ -33,5 +33,5 @@ class Lines:
 
 
 def _last_drawn(line: bytes) -> bytes:
-    """Of a line redrawn with carriage returns, what a terminal would be left showing."""
+    """Return what a terminal would be left showing of a line redrawn with carriage returns."""
     return line.rstrip(b"\r").rpartition(b"\r")[2]

@@ -1,4 +1,4 @@
-"""Servers for the current process, for notebooks and tests."""
+"""`ss.local` starts servers for the current process, for notebooks and tests."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ from splitstep._cluster.errors import JobError
 from splitstep._launch import one_host
 from splitstep._launch.events import Exited, Output, Ready
 from splitstep._launch.options import Options
-from splitstep._launch.processes import LocalWorkerGroup
+from splitstep._launch.processes import LocalWorkerGroup, require_linux
 from splitstep._launch.root_cause import Diagnosis, RootCause
 
 _START_SECONDS = 600.0
@@ -34,21 +34,21 @@ def local(servers: int = 2) -> Iterator[None]:
         raise TypeError(f"servers must be an int, not {type(servers).__name__}")
     if not 0 <= servers < one_host.MOST_PROCESSES:
         raise ValueError(f"servers must be from 0 to {one_host.MOST_PROCESSES - 1}, not {servers}")
+    require_linux()
     options = Options(servers=servers)
-    with one_host.fresh_settings(options) as (ours, *theirs):
-        commands = [one_host.command(options, settings) for settings in theirs]
-        with (
-            contextlib.closing(LocalWorkerGroup(commands)) as workers,
-            contextlib.closing(_Watch(workers)) as watch,
-        ):
-            watch.await_ready()
-            try:
-                with running(ours):
-                    yield
-            except JobError as error:
-                if (failure := watch.failure_of(error.culprit)) is not None:
-                    error.add_note(f"{failure.traceback}{failure.message}")
-                raise
+    with (
+        one_host.fresh_settings(options) as (ours, *theirs),
+        contextlib.closing(LocalWorkerGroup(one_host.commands(options, theirs))) as workers,
+        contextlib.closing(_Watch(workers)) as watch,
+    ):
+        watch.await_ready()
+        try:
+            with running(ours):
+                yield
+        except JobError as error:
+            if (failure := watch.failure_of(error.culprit)) is not None:
+                error.add_note(f"{failure.traceback}{failure.message}")
+            raise
 
 
 class _Watch:
@@ -65,7 +65,7 @@ class _Watch:
         self._thread.start()
 
     def await_ready(self) -> None:
-        """Joining would wait out its timeout for a server that died as it started."""
+        """Wait until every server is about to join, so that one which cannot start is reported at once."""
         with self._news:
             if not self._news.wait_for(
                 lambda: self._exited or len(self._ready) == len(self._workers.members), _START_SECONDS

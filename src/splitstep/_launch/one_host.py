@@ -2,11 +2,13 @@
 
 import contextlib
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from splitstep._cluster.settings import COORDINATOR, Settings
+from splitstep._cluster.settings import Settings
 from splitstep._launch import hardware
+from splitstep._launch.cores import own_cores
 from splitstep._launch.events import WorkerGroup
+from splitstep._launch.gpus import Gpus, find_gpus
 from splitstep._launch.options import Options
 from splitstep._launch.processes import Command, LocalWorkerGroup, reserved_port
 
@@ -16,27 +18,32 @@ MOST_PROCESSES = 256
 
 @contextlib.contextmanager
 def fresh_settings(options: Options) -> Iterator[list[Settings]]:
-    """Every rank's settings, with a new port and a new secret."""
+    """Yield every process's settings, with a new port and a new secret."""
     with reserved_port("127.0.0.1") as port:
         yield options.members(f"127.0.0.1:{port}", secrets.token_hex(32))
 
 
-def command(options: Options, settings: Settings) -> Command:
-    """Servers and trainers take turns to compute, so each role shares out all the cores."""
-    if settings.role == COORDINATOR:
-        return Command(settings, hardware.server_environ(threads=1))
-    if settings.role == "server":
-        return Command(settings, hardware.server_environ(hardware.cores() // options.servers))
-    threads = hardware.cores() // options.trainers
-    environ = hardware.trainer_environ(
-        threads, options.devices, hardware.gpus(), settings.index, options.trainers
-    )
-    return Command(settings, environ, options.argv, reads_stdin=settings.index == 0)
+def commands(options: Options, members: Sequence[Settings]) -> list[Command]:
+    """Return how to start `members`. Servers and trainers take turns, so each role shares out all cores."""
+    cores = own_cores()
+    gpus = find_gpus() if any(settings.role == "trainer" for settings in members) else Gpus()
+
+    def command(settings: Settings) -> Command:
+        if settings.role != "trainer":
+            threads = cores // options.servers if settings.role == "server" else 1
+            return Command(settings, hardware.server_environ(threads))
+        threads = cores // options.trainers
+        environ = hardware.trainer_environ(threads, options.devices, gpus, settings.index, options.trainers)
+        return Command(settings, environ, options.script, reads_stdin=settings.index == 0)
+
+    return [command(settings) for settings in members]
 
 
 @contextlib.contextmanager
 def start(options: Options) -> Iterator[WorkerGroup]:
-    with fresh_settings(options) as members:
-        commands = [command(options, settings) for settings in members]
-        with contextlib.closing(LocalWorkerGroup(commands)) as workers:
-            yield workers
+    """Start every process of the job, and end them all afterwards."""
+    with (
+        fresh_settings(options) as members,
+        contextlib.closing(LocalWorkerGroup(commands(options, members))) as workers,
+    ):
+        yield workers

@@ -7,8 +7,19 @@ from splitstep._cluster.settings import COORDINATOR, Settings
 
 
 @dataclass(frozen=True)
+class Script:
+    """What every trainer runs: the file at ``path``, or ``module``, sought first in the folder ``path``."""
+
+    path: str
+    args: Sequence[str] = ()
+    module: str = ""
+
+
+@dataclass(frozen=True)
 class Options:
-    argv: Sequence[str] = ()
+    """The flags of ``splitstep run`` that shape a job, wherever it runs."""
+
+    script: Script | None = None
     trainers: int = 1
     servers: int = 0
     devices: int | None = None

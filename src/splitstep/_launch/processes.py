@@ -27,6 +27,7 @@ from splitstep._launch.events import (
     Spans,
 )
 from splitstep._launch.lines import Lines
+from splitstep._launch.options import Script
 
 _SUBREAPER = str(Path(__file__).with_name("subreaper.py"))
 _CLOSE_SECONDS = 30.0
@@ -36,18 +37,27 @@ _REPORTS_PER_READ = 1024
 
 @dataclass(frozen=True)
 class Command:
-    """How to start one process. ``environ`` is laid over ours, and ``argv`` is empty for a server."""
+    """How to start one process. ``environ`` is laid over ours, and only a trainer has a ``script``."""
 
     settings: Settings
     environ: Mapping[str, str]
-    argv: Sequence[str] = ()
+    script: Script | None = None
     reads_stdin: bool = False
     folder: str | None = None
 
 
+def require_linux() -> None:
+    """Refuse other systems, where nothing would end a job's processes if the launcher died."""
+    if not sys.platform.startswith("linux"):
+        raise LaunchError(
+            f"starting a job's processes needs Linux, and this is {sys.platform}; plain `python` runs the "
+            "script as one process"
+        )
+
+
 @contextlib.contextmanager
 def reserved_port(host: str) -> Iterator[int]:
-    """A free port. While it is held the kernel gives it to no one else, but trainer 0 can listen on it."""
+    """Yield a free port, which the kernel gives to no one else meanwhile. Trainer 0 can listen on it."""
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((host, 0))
@@ -55,6 +65,8 @@ def reserved_port(host: str) -> Iterator[int]:
 
 
 class LocalWorkerGroup:
+    """A `WorkerGroup` whose processes are children of this one."""
+
     def __init__(self, commands: Sequence[Command]) -> None:
         self.members = [command.settings for command in commands]
         self._selector = selectors.DefaultSelector()
@@ -87,6 +99,8 @@ class LocalWorkerGroup:
 
 
 class _Process:
+    """One running process: its subreaper, and the pipes and sockets that its events come from."""
+
     def __init__(self, command: Command, selector: selectors.BaseSelector) -> None:
         self._name = command.settings.name
         self._selector = selector
@@ -98,8 +112,10 @@ class _Process:
             control, reports = their_control.fileno(), their_reports.fileno()
             subreaper = [sys.executable, "-I", "-S", _SUBREAPER, str(control), str(reports)]
             worker = [sys.executable, "-u", "-P", "-m", "splitstep._launch.worker", str(reports)]
+            if command.script is not None:
+                worker += [command.script.module, command.script.path, *command.script.args]
             self._subreaper = subprocess.Popen(
-                [*subreaper, *worker, *command.argv],
+                [*subreaper, *worker],
                 env={**os.environ, **command.environ, **command.settings.to_environ()},
                 cwd=command.folder,
                 stdin=None if command.reads_stdin else subprocess.DEVNULL,
@@ -176,7 +192,7 @@ class _Process:
                     yield Failed(self._name, traceback=self._traceback, **body)
 
     def _receive(self, descriptor: int, limit: int) -> bytes | None:
-        """What there is to read: None for nothing yet, and no bytes at the end."""
+        """Return what there is to read: None for nothing yet, and no bytes at the end."""
         try:
             data = os.read(descriptor, limit)
         except BlockingIOError:

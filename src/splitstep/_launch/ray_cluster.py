@@ -1,15 +1,17 @@
-"""Starts a job on a Ray cluster: one placement group, with a bundle and an actor for each process.
+"""Starts a job on a Ray cluster, with an actor for each process.
 
 Ray places and watches. Training traffic goes over the job's own RPC, never through Ray.
 """
 
 import contextlib
+import json
 import logging
 import os
 import secrets
 import socket
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -21,106 +23,101 @@ from ray.exceptions import (
     RayTaskError,
     RuntimeEnvSetupError,
 )
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from splitstep._cluster.settings import Settings
 from splitstep._launch.events import Event, Exited, LaunchError, WorkerGroup
-from splitstep._launch.options import Options
+from splitstep._launch.options import Options, Script
 from splitstep._launch.ray_actor import WorkerActor
+from splitstep._launch.ray_placement import PLACEMENT_SECONDS, Bundle, gist, reserved
 
-Bundle = Mapping[str, float]
-
-_FORWARDED = ("JAX_", "XLA_", "NCCL_", "SPLITSTEP_TRANSPORT", "SPLITSTEP_INTERFACE")
+_FORWARDED = ("JAX_", "XLA_", "TORCH_", "PYTORCH_", "NCCL_", "SPLITSTEP_TRANSPORT", "SPLITSTEP_INTERFACE")
 _CONNECT_SECONDS = 10.0
-_QUIET_SECONDS = 10.0
-_PLACEMENT_SECONDS = 1800.0
 _CLOSE_SECONDS = 5.0
 # An actor takes one call at a time, so a signal may wait this long.
 _POLL_SECONDS = 0.25
 
 
 @contextlib.contextmanager
-def connected(address: str, script: str) -> Iterator[None]:
-    """Connect to the cluster, and ship the script's folder to it."""
+def connected(address: str, script: Script) -> Iterator[str]:
+    """Connect to the cluster and ship the user's code. Yields the script's path as an actor sees it."""
     host, _, port = address.rpartition("://")[2].rpartition(":")
-    environ = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
-    # Ray would kill an actor's subreaper outright, before that could end its descendants.
-    environ["RAY_kill_child_processes_on_worker_exit"] = "false"
+    environment, path = runtime_environment(script)
     try:
         if port.isdigit():
             # Ray itself would go on trying for minutes.
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
-        ray.init(
-            address,
-            runtime_env={"working_dir": str(Path(script).absolute().parent), "env_vars": environ},
-            logging_level=logging.ERROR,
-            log_to_driver=False,
-        )
+        ray.init(address, runtime_env=environment, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, OverflowError, ValueError, RuntimeError, RayError) as error:
-        raise LaunchError(f"cannot use the Ray cluster at {address!r}: {_gist(error)}") from error
+        raise LaunchError(f"cannot use the Ray cluster at {address!r}: {gist(error)}") from error
     try:
-        yield
+        yield path
     finally:
         ray.shutdown()
 
 
-def bundles(options: Options, trainer: Bundle, server: Bundle) -> list[dict[str, float]]:
-    """Each rank's request: one CPU unless told otherwise, and GPUs for trainers if the cluster has any."""
-    gpus = (options.devices or 1) if ray.cluster_resources().get("GPU") else 0
-    requests = [{"CPU": 1, "GPU": gpus, **trainer}] * options.trainers + [
-        {"CPU": 1, **server}
-    ] * options.servers
-    return [{name: amount for name, amount in request.items() if amount} for request in requests]
+def runtime_environment(script: Script) -> tuple[dict[str, Any], str]:
+    """Return what to add to the job's runtime environment, and the script's path from the shipped folder.
+
+    What `ray job submit` has set stands, since Ray refuses to be told anything twice.
+    """
+    submitted = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env") or {}
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
+    # Ray would kill an actor's subreaper outright, before that could end its descendants.
+    variables["RAY_kill_child_processes_on_worker_exit"] = "false"
+    for name in submitted.get("env_vars") or ():
+        variables.pop(name, None)
+    environment: dict[str, Any] = {"env_vars": variables}
+
+    here = Path.cwd()
+    path = here if script.module else Path(script.path).parent.resolve() / Path(script.path).name
+    if "working_dir" in submitted:
+        # We were started in this node's copy of it, but the entrypoint may have gone into a subfolder.
+        copies = (folder for folder in here.parents if folder.parent.name == "working_dir_files")
+        shipped = next(copies, here)
+    elif script.module and not PathFinder.find_spec(script.module.partition(".")[0], [str(here)]):
+        return environment, str(path)  # It is installed, and must be on every node too.
+    else:
+        shipped = path if script.module else path.parent
+        environment["working_dir"] = str(shipped)
+    return environment, str(path.relative_to(shipped) if path.is_relative_to(shipped) else path)
 
 
 @contextlib.contextmanager
 def start(
-    options: Options, requests: list[dict[str, float]], say: Callable[[str], None]
+    options: Options, requests: Sequence[Bundle], shipped_path: str, say: Callable[[str], None]
 ) -> Iterator[WorkerGroup]:
-    try:
-        group = ray.util.placement_group(requests, strategy="PACK")
-    except ValueError as error:
-        raise LaunchError(f"Ray refuses the resources asked for: {_gist(error)}") from error
-    try:
-        if not group.wait(_QUIET_SECONDS):
-            wanted = {name: sum(r.get(name, 0) for r in requests) for request in requests for name in request}
-            free = {name: ray.available_resources().get(name, 0) for name in wanted}
-            shortage = f"the job needs {_describe(wanted)}, and the cluster has {_describe(free)} free"
-            say(f"waiting for Ray to make room: {shortage}")
-            deadline = time.monotonic() + _PLACEMENT_SECONDS
-            while not group.wait(1):
-                if time.monotonic() > deadline:
-                    raise LaunchError(f"Ray found no room in {_PLACEMENT_SECONDS:.0f} s: {shortage}")
-        with contextlib.closing(_RayWorkerGroup(options, requests, group)) as workers:
-            yield workers
-    finally:
-        ray.util.remove_placement_group(group)
+    """Reserve room for the job and start its processes. Both are given up afterwards."""
+    with (
+        reserved(requests, options.trainers, say) as slots,
+        contextlib.closing(_RayWorkerGroup(options, requests, slots, shipped_path)) as workers,
+    ):
+        yield workers
 
 
 class _RayWorkerGroup:
-    """Each actor has one poll under way at all times. An actor that is gone is a lost process."""
+    """A `WorkerGroup` of actors. Each has a poll under way, and one that is gone is a lost process."""
 
-    def __init__(self, options: Options, requests: Sequence[Bundle], group: Any) -> None:
-        actors = [
-            _actor(request, PlacementGroupSchedulingStrategy(group, rank))
-            for rank, request in enumerate(requests)
-        ]
+    def __init__(
+        self, options: Options, requests: Sequence[Bundle], slots: Sequence[Any], shipped_path: str
+    ) -> None:
+        actors = [_actor(request, slot) for request, slot in zip(requests, slots, strict=True)]
         if Settings(trainers=options.trainers).has_coordinator:
             # It shares the fate of the driver, without which the job cannot go on either.
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
             actors.append(_actor({}, here))
             requests = [*requests, {}]
         try:
-            master = ray.get(actors[0].reserve_address.remote(), timeout=_PLACEMENT_SECONDS)
+            master = ray.get(actors[0].reserve_address.remote(), timeout=PLACEMENT_SECONDS)
         except GetTimeoutError as error:
-            raise LaunchError(f"Ray did not start trainer-0 in {_PLACEMENT_SECONDS:.0f} s") from error
+            raise LaunchError(f"Ray did not start trainer-0 in {PLACEMENT_SECONDS:.0f} s") from error
         except RayError:
             master = ""  # The first poll fails likewise, and reports it.
         self.members = options.members(master, secrets.token_hex(32))
         self._actors = {member.name: actor for member, actor in zip(self.members, actors, strict=True)}
         # As an argument the secret stays out of the runtime environment, which Ray logs and shows.
         self._calls = {
-            actor.start.remote(options, member, request, os.getcwd()): member.name
+            actor.start.remote(options, member, request, os.getcwd(), shipped_path): member.name
             for member, actor, request in zip(self.members, actors, requests, strict=True)
             if master or member.rank == 0
         }
@@ -137,11 +134,11 @@ class _RayWorkerGroup:
             try:
                 events += ray.get(call) or []
             except (RayTaskError, RuntimeEnvSetupError) as error:
-                raise LaunchError(f"cannot start {worker}: {_gist(error, last=True)}") from error
+                raise LaunchError(f"cannot start {worker}: {gist(error, last=True)}") from error
             except ActorUnavailableError:
                 events.append(Exited(worker, 1, lost="Ray cannot reach it, so its node may be down"))
             except RayError as error:
-                events.append(Exited(worker, 1, lost=f"Ray says: {_gist(error, last=True)}"))
+                events.append(Exited(worker, 1, lost=f"Ray says: {gist(error, last=True)}"))
             else:
                 self._calls[self._actors[worker].poll.remote(_POLL_SECONDS)] = worker
         return events
@@ -169,16 +166,3 @@ def _actor(request: Bundle, placement: Any) -> Any:
         )
         .remote()
     )
-
-
-def _describe(resources: Bundle) -> str:
-    return ", ".join(
-        f"{amount / 1e9:g} GB" if name == "memory" else f"{amount:g} {name}"
-        for name, amount in resources.items()
-    )
-
-
-def _gist(error: Exception, last: bool = False) -> str:
-    """Ray's messages run to many lines."""
-    lines = str(error).strip().splitlines() or [type(error).__name__]
-    return lines[-1 if last else 0].strip()

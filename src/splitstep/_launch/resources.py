@@ -10,7 +10,7 @@ _AMOUNT = re.compile(r"(\d+\.?\d*|\.\d+)(?:([kmgt])(i?)b?)?", re.IGNORECASE)
 
 
 def parse_resources(text: str) -> dict[str, float]:
-    """By Ray's names. Any other name is one of the cluster's custom resources."""
+    """Return the amounts under Ray's names. Any other name is one of the cluster's custom resources."""
     resources = {}
     for request in filter(None, map(str.strip, text.split(","))):
         name, _, amount = map(str.strip, request.partition("="))

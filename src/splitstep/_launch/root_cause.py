@@ -19,7 +19,7 @@ _HEARSAY_SECONDS = 3.0
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """``worker`` is the process at fault, and ``witness`` the one that ``traceback`` is from."""
+    """Why a job failed. ``worker`` is at fault, and ``traceback`` comes from ``witness``."""
 
     worker: str
     code: int
@@ -36,6 +36,8 @@ class _Evidence(IntEnum):
 
 
 class RootCause:
+    """Gathers the evidence of one attempt's failure, and names its cause."""
+
     def __init__(self, workers: int, freeze_timeout: float) -> None:
         self._workers = workers
         self._freeze_timeout = freeze_timeout
@@ -68,7 +70,7 @@ class RootCause:
         self._failures = {worker: entry for worker, entry in self._failures.items() if entry[1].code != code}
 
     def verdict(self, now: float, *, final: bool = False) -> Diagnosis | None:
-        """The cause of the job's failure, once it is clear. ``final``: no more news will come."""
+        """Return the cause of the job's failure, once it is clear. ``final``: no more news will come."""
         frozen = next(iter(self.frozen_since), None)
         if not self._failures:
             if frozen is not None and now - self.frozen_since[frozen] >= self._freeze_timeout:
@@ -83,7 +85,7 @@ class RootCause:
         return None
 
     def _rank(self, reporter: str) -> tuple[_Evidence, bool, bool]:
-        """A process's own account goes before that of one who saw it leave, and the coordinator's last."""
+        """Order the reports: a process's own before those of its witnesses, and the coordinator's last."""
         evidence, failure = self._failures[reporter]
         second_hand = failure.worker != reporter and failure.worker in self._failures
         return evidence, second_hand, reporter == COORDINATOR

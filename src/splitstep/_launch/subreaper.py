@@ -82,7 +82,7 @@ def _say(control: int, message: str) -> None:
 
 
 def _end_descendants() -> None:
-    """Ask first: multiprocessing's resource tracker, for one, removes shared memory as it ends."""
+    """End every orphan, by SIGTERM first: multiprocessing's tracker, for one, then frees shared memory."""
     deadline = time.monotonic() + _ORPHAN_GRACE_SECONDS
     asked: set[int] = set()
     with contextlib.suppress(ChildProcessError):

@@ -19,10 +19,19 @@ _KILL_SECONDS = 3.0
 
 
 class Observer(Protocol):
+    """Shows a job to the user. Only `drain` may block."""
+
+    @property
+    def reader_gone(self) -> bool:
+        """Whether the pipe that the output goes to has been closed."""
+
+    def drain(self, timeout: float) -> bool:
+        """Wait for what has been shown to be written, and return whether it is."""
+
     def show(self, event: Event) -> None: ...
 
     def say(self, message: str) -> None:
-        """A message of the launcher's own."""
+        """Show a message of the launcher's own."""
 
 
 class _Signals:
@@ -33,7 +42,9 @@ class _Signals:
 
     @contextlib.contextmanager
     def caught(self) -> Iterator[None]:
-        numbers = (signal.SIGINT, signal.SIGTERM)
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+            numbers.append(signal.SIGHUP)
         before = [signal.signal(number, lambda got, _: self.received.append(got)) for number in numbers]
         try:
             yield
@@ -51,6 +62,20 @@ def supervise(
 ) -> int:
     """Run the job that ``start`` starts, and return the launcher's exit code."""
     signals = _Signals()
+    code = _run_attempts(start, observer, signals, max_restarts, freeze_timeout)
+    with signals.caught():  # The last lines wait for their reader, as any program's would.
+        while not signals.received and not observer.drain(_POLL_SECONDS):
+            pass
+    return code
+
+
+def _run_attempts(
+    start: Callable[[], AbstractContextManager[WorkerGroup]],
+    observer: Observer,
+    signals: _Signals,
+    max_restarts: int,
+    freeze_timeout: float,
+) -> int:
     restarts = 0
     while True:
         with start() as workers, signals.caught():
@@ -60,7 +85,8 @@ def supervise(
             observer.show(Output(failure.witness, lines, is_stderr=True))
         if signals.received:
             reason = f"stopped by {signal.Signals(signals.received[0]).name}"
-            observer.say(reason if failure is None else f"{reason}, and {failure.message}")
+            if failure is not None or signals.received[0] != signal.SIGPIPE:
+                observer.say(reason if failure is None else f"{reason}, and {failure.message}")
             return 128 + signals.received[0] if failure is None else failure.code
         if failure is None:
             return 0
@@ -72,6 +98,8 @@ def supervise(
 
 
 class _Attempt:
+    """One run of a job's processes, from their start until all have ended."""
+
     def __init__(
         self, workers: WorkerGroup, observer: Observer, signals: _Signals, freeze_timeout: float
     ) -> None:
@@ -90,11 +118,16 @@ class _Attempt:
     def run(self) -> Diagnosis | None:
         failure = None
         while failure is None and not self._signals.received and self._working():
-            self._pump()
-            if self._working():
-                failure = self._root_cause.verdict(time.monotonic(), final=not self._alive)
+            if self._observer.reader_gone:
+                self._signals.received.append(signal.SIGPIPE)
+            elif self._observer.drain(_POLL_SECONDS):  # A slow reader slows the job, and loses nothing.
+                self._pump()
+                if self._working():
+                    failure = self._root_cause.verdict(time.monotonic(), final=not self._alive)
         if failure is None and self._signals.received:
-            failure = self._stop(self._signals.received[0])
+            failure = self._stop(
+                signal.SIGINT if self._signals.received[0] == signal.SIGINT else signal.SIGTERM
+            )
         elif failure is not None:
             self._let_trainers_leave(failure)
         else:
@@ -105,7 +138,7 @@ class _Attempt:
         return failure
 
     def _let_trainers_leave(self, failure: Diagnosis) -> None:
-        """Those that do not notice the failure are interrupted. SIGTERM would ask them to save."""
+        """Interrupt the trainers that do not notice the failure. SIGTERM would ask them to save."""
         for worker in self._root_cause.frozen_since:
             self._workers.signal(worker, signal.SIGKILL)
         leaving = self._trainers | {failure.witness}
@@ -115,7 +148,7 @@ class _Attempt:
         self._wait(lambda: bool(self._alive & leaving), _GRACE_SECONDS)
 
     def _working(self) -> bool:
-        """A job has succeeded once its trainers have, whatever its servers then make of their leaving."""
+        """Return whether some trainer has yet to succeed. What servers then make of it is no failure."""
         return not self._succeeded >= self._decisive
 
     def _stop(self, number: int) -> Diagnosis | None:
@@ -151,7 +184,7 @@ class _Attempt:
             self._observer.show(event)
 
     def _is_expected(self, event: Exited | Failed, number: int) -> bool:
-        """Whether a process ends because of the signal, or because a trainer that got it has ended."""
+        """Return whether a process ends because of the signal, or because a trainer that got it has ended."""
         follows = isinstance(event, Failed) and event.secondary and event.culprit in self._leave_on_signal
         if follows or event.code in (-number, 128 + number):
             self._obeyed.add(event.worker)

@@ -4,7 +4,6 @@ The file is whole JSON after every batch, so it opens during the job and after a
 added under a lock, because under srun and its like each rank's launcher writes to the same file.
 """
 
-import fcntl
 import json
 import os
 import zlib
@@ -17,8 +16,10 @@ _END = b"\n]\n"
 
 
 class Timeline:
+    """A trace file that grows by batches of spans."""
+
     def __init__(self, path: Path, *, is_first: bool) -> None:
-        """The launcher of rank 0 empties the file. No process has spans before that one has joined."""
+        """Empty the file if this is rank 0's launcher. No process has spans before that rank has joined."""
         self._path = path
         self._named: set[str] = set()
         try:
@@ -50,12 +51,12 @@ class Timeline:
             )
         text = ",\n".join(json.dumps(record, separators=(",", ":")) for record in records).encode()
         with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-            fcntl.lockf(file, fcntl.LOCK_EX)
+            os.lockf(file.fileno(), os.F_LOCK, 0)
             is_empty = file.seek(0, os.SEEK_END) <= len(b"[" + _END)
             file.seek(0 if is_empty else file.tell() - len(_END))
             file.write((b"[\n" if is_empty else b",\n") + text + _END)
 
 
 def _number(name: str) -> int:
-    """Perfetto wants 32-bit ids, and takes equal thread ids for one thread."""
+    """Return an id for a name. Perfetto wants 32 bits, and takes equal thread ids for one thread."""
     return zlib.crc32(name.encode()) >> 1

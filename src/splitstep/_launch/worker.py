@@ -1,28 +1,30 @@
-"""The entry point of a launched process: ``python -m splitstep._launch.worker REPORTS [SCRIPT ARG...]``.
+"""The entry point of a launched process: ``python -m splitstep._launch.worker REPORTS``.
+
+A trainer's further arguments are its `Script`'s module, path and arguments.
 
 An exception is reported, not printed: the launcher shows only the one that caused the others. It is
 reported before this process leaves the job, and so before any peer can fail because of it.
 """
 
-import builtins
 import contextlib
 import faulthandler
-import os
+import importlib
 import signal
 import sys
 import traceback
-import types
 from collections.abc import Iterator
-from importlib.machinery import SourceFileLoader
 
 from splitstep._cluster import report
 from splitstep._cluster.context import running
 from splitstep._cluster.errors import JobError
 from splitstep._cluster.settings import Settings
-from splitstep.rpc import WorkerLostError
+from splitstep._launch.jax_import import connecting_jax
+from splitstep._launch.options import Script
+from splitstep._launch.script import run_script
 
 _TEXT_PER_PACKET = 8000
 _SUMMARY_CHARACTERS = 500
+_OUR_FILES = (__file__, run_script.__code__.co_filename, contextlib.__file__)
 
 
 def main(reports: int, argv: list[str]) -> None:
@@ -31,10 +33,12 @@ def main(reports: int, argv: list[str]) -> None:
     settings = Settings.from_environ()
     with _reporting_failure():
         if settings.role == "trainer":
-            _train(settings, argv)
+            module, path, *args = argv
+            _train(settings, Script(path, args, module))
             return
         # The others must outlast a SIGTERM sent to the whole job, since the trainers save through them.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)
         if settings.role == "server":
             _serve(settings)
         else:
@@ -51,42 +55,20 @@ def _coordinate(settings: Settings) -> None:
 def _serve(settings: Settings) -> None:
     from splitstep._shard.server import serve
 
+    importlib.import_module("splitstep.rpc")  # Once it is ready, its trainer waits long for it to join.
     report.send("ready", None)
     serve(settings)
 
 
-def _train(settings: Settings, argv: list[str]) -> None:
-    if settings.trainers == 1:
-        # JAX is left for the script to import, so that it can still set JAX's variables.
-        with running(settings), _reporting_failure():
-            _run_script(argv)
-        return
-    from splitstep._jax.spmd import connect, disconnect
-
-    with running(settings), _reporting_failure():
-        connect()
-        _run_script(argv)
-    disconnect()
-
-
-def _run_script(argv: list[str]) -> None:
-    """Run a script as ``python`` would. Unlike under ``runpy``, it is still ``__main__`` afterwards."""
-    path = os.path.abspath(argv[0])
-    loader = SourceFileLoader("__main__", path)
-    module = types.ModuleType("__main__")
-    vars(module).update(__file__=path, __loader__=loader, __builtins__=builtins, __cached__=None)
-    sys.modules["__main__"] = module
-    sys.argv = argv
-    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-    try:
-        exec(compile(loader.get_data(path), path, "exec"), vars(module))
-    except SystemExit as leaving:
-        if leaving.code not in (0, None):
-            raise
+def _train(settings: Settings, script: Script) -> None:
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # A hang-up sent to the whole job saves it too.
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
+    with running(settings) as context, _reporting_failure(), connecting_jax(context):
+        run_script(script)
 
 
 class _Reported(SystemExit):
-    """Ends a process whose failure the launcher already knows."""
+    """The exit of a process whose failure the launcher already knows."""
 
 
 @contextlib.contextmanager
@@ -101,16 +83,14 @@ def _reporting_failure() -> Iterator[None]:
 
 def _report(error: BaseException) -> int:
     """Tell the launcher why this process is ending, and return its exit code."""
-    code, summary = 1, f"failed with {type(error).__name__}: {error}".removesuffix(": ")
     if isinstance(error, SystemExit):
-        if isinstance(error.code, int):
-            code, summary = error.code % 256 or 1, f"exited with code {error.code}"
-        else:
-            summary = f"exited: {error.code}"
-            _report_text(str(error.code))
+        code, summary = describe_exit(error.code)
+        if not isinstance(error.code, int):
+            _report_text(_text_of(error.code))
     elif isinstance(error, KeyboardInterrupt):
         code, summary = 128 + signal.SIGINT, "was interrupted"
     else:
+        code, summary = 1, f"failed with {type(error).__name__}: {_text_of(error)}".removesuffix(": ")
         _report_traceback(error)
     lost = _job_error_behind(error)
     body = {
@@ -123,9 +103,29 @@ def _report(error: BaseException) -> int:
     return code
 
 
+def describe_exit(value: object) -> tuple[int, str]:
+    """Return the exit code and the words for a `sys.exit(value)` that Python takes for a failure."""
+    if isinstance(value, bool):
+        return 1, "exited with code 1, by sys.exit(True); only 0, False and None mean success"
+    if isinstance(value, int):
+        return value % 256 or 1, f"exited with code {int(value)}"
+    text = _text_of(value)
+    if isinstance(value, str | BaseException) and text:
+        return 1, f"exited: {text}"
+    kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+    return 1, f"exited with code 1, since sys.exit got no int but the {kind} {text!r}"
+
+
+def _text_of(value: object) -> str:
+    try:
+        return str(value).strip()
+    except Exception:  # The report must still reach the launcher.
+        return "<str() failed>"
+
+
 def _report_traceback(error: BaseException) -> None:
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename in (__file__, contextlib.__file__):
+    while frames and frames.tb_frame.f_code.co_filename in _OUR_FILES:
         frames = frames.tb_next
     if sys.excepthook is not sys.__excepthook__ and _job_error_behind(error) is None:
         sys.excepthook(type(error), error.with_traceback(frames), frames)
@@ -139,12 +139,13 @@ def _report_text(text: str) -> None:
 
 
 def _job_error_behind(error: BaseException | None) -> JobError | None:
-    """The JobError that this is, or that the script wrapped in it."""
+    """Return the JobError that `error` is, or that the script wrapped in it."""
+    rpc = sys.modules.get("splitstep.rpc")  # It may be unused, or be what failed to load.
     seen = set()
     while error is not None and id(error) not in seen:
         if isinstance(error, JobError):
             return error
-        if isinstance(error, WorkerLostError):
+        if rpc is not None and isinstance(error, rpc.WorkerLostError):
             return JobError(str(error), error.worker)
         seen.add(id(error))
         error = error.__cause__

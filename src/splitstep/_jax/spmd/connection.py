@@ -11,9 +11,8 @@ import functools
 import os
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
-from unittest import mock
 
 import jax
 import numpy as np
@@ -32,14 +31,12 @@ _NEVER_SECONDS = 10**8
 
 
 def connect() -> None:
-    """Called by every trainer before its script. Does nothing if it is the only one.
+    """Start JAX's backend across the trainers of a job, which must all call this together.
 
     The backend starts here and not at first use, because starting it waits for every trainer.
     """
     context = current_context()
-    if context.settings.trainers == 1:
-        return
-    atexit.register(deadline.exit_if_stuck)
+    atexit.register(deadline.stop)
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM.
     jax.config.update("jax_check_proxy_envs", False)
 
@@ -68,14 +65,9 @@ def connect() -> None:
             _connect_gloo(local_mesh())
 
 
-def disconnect() -> None:
-    """Called after the script. The coordinator stays until exit, for trainers that are still at work."""
-    deadline.stop()
-
-
 @contextlib.contextmanager
 def _jaxlib_adjusted(host: str) -> Iterator[None]:
-    """Sets what `jax.distributed.initialize` has no options for."""
+    """Set, for the length of a block, what `jax.distributed.initialize` has no options for."""
 
     def until_exit(make: Callable[..., Any]) -> Callable[..., Any]:
         # Shutting down a client waits for all the others, and shutting down the service aborts them.
@@ -87,22 +79,32 @@ def _jaxlib_adjusted(host: str) -> Iterator[None]:
 
         return made
 
-    with (
-        mock.patch.multiple(
-            _jax,
-            get_distributed_runtime_client=until_exit(_jax.get_distributed_runtime_client),
-            get_distributed_runtime_service=until_exit(_jax.get_distributed_runtime_service),
-            # Left alone, Gloo listens on whatever the host's name resolves to.
-            make_gloo_tcp_collectives=functools.partial(_jax.make_gloo_tcp_collectives, hostname=host),
-        ),
-        mock.patch.dict(os.environ, no_grpc_proxy="127.0.0.1"),
-    ):
+    adjusted = {
+        "get_distributed_runtime_client": until_exit(_jax.get_distributed_runtime_client),
+        "get_distributed_runtime_service": until_exit(_jax.get_distributed_runtime_service),
+        # Left alone, Gloo listens on whatever the host's name resolves to.
+        "make_gloo_tcp_collectives": functools.partial(_jax.make_gloo_tcp_collectives, hostname=host),
+    }
+    with _overlaid(vars(_jax), adjusted), _overlaid(os.environ, {"no_grpc_proxy": "127.0.0.1"}):
         yield
 
 
 @contextlib.contextmanager
+def _overlaid(mapping: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
+    """Set some keys for the length of a block. Other keys are never touched, since threads may read them."""
+    before = {key: mapping[key] for key in values if key in mapping}
+    mapping.update(values)
+    try:
+        yield
+    finally:
+        mapping.update(before)
+        for key in values.keys() - before.keys():
+            mapping.pop(key, None)
+
+
+@contextlib.contextmanager
 def _reserved_port(host: str) -> Iterator[int]:
-    """A free port, held so that nobody takes it before gRPC, which shares ports, binds it too."""
+    """Yield a free port, held so that nobody takes it before gRPC, which shares ports, binds it too."""
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
         holder.bind((host, 0))
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
@@ -110,7 +112,7 @@ def _reserved_port(host: str) -> Iterator[int]:
 
 
 def _connect_gloo(mesh: Mesh) -> None:
-    """Runs the mesh's first collective, for which Gloo prints a line and waits only 30 s."""
+    """Run the mesh's first collective, for which Gloo prints a line and waits only 30 s."""
     whole = PartitionSpec()
     add = functools.partial(jax.lax.psum, axis_name=mesh.axis_names)
     zero = jax.make_array_from_callback((), NamedSharding(mesh, whole), lambda _: np.zeros((), np.float32))

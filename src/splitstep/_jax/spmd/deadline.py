@@ -38,6 +38,7 @@ class _Runner:
         context.check()
         outcome: Future[T] = Future()
         self.entered += 1
+        self.busy = True
         self._tasks.put((work, outcome))
         try:
             with self._monitor:
@@ -66,7 +67,6 @@ class _Runner:
                 self._monitor.notify_all()
 
     def _perform(self, work: Callable[[], Any], outcome: Future[Any]) -> None:
-        self.busy = True
         try:
             result = work()
         except BaseException as error:
@@ -104,20 +104,17 @@ def within(timeout: float | None, what: str, work: Callable[[], T]) -> T:
 
 
 def stop() -> None:
-    global _runner
-    if _runner is not None and not _runner.busy:
+    """End the thread at exit. If it is stuck, end the process: JAX would wait for its program for ever."""
+    if _runner is None:
+        return
+    if not _runner.busy:
         _runner.stop()
-        _runner = None
-
-
-def exit_if_stuck() -> None:
-    """At exit, JAX waits for its running programs. One that waits for a frozen peer would never end."""
-    if _runner is not None and _runner.busy:
-        try:
-            sys.stdout.flush()
-            sys.stderr.flush()
-        finally:
-            os._exit(1)
+        return
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(1)
 
 
 def _entered(_: ProcessContext) -> int:
