@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+import splitstep as ss
+
 ROWS, WIDTH, HIDDEN = 3001, 12, 700  # Large enough for the table and the matrix to be cut into blocks.
 
 
@@ -68,3 +70,11 @@ class Plain:
         loss, grads = self.gradient(self.params, batch, *args)
         self.update(grads, **extra)
         return loss
+
+
+def lookup(params, ids):
+    return (params["table"][ids] ** 2).sum()
+
+
+def small(optimizer=None, loss=lookup, **options):
+    return ss.Trainer(loss, optimizer or optax.sgd(0.25), {"table": np.ones((10, 2), np.float32)}, **options)

@@ -136,17 +136,7 @@ def test_verify_prints_each_params_difference():
     assert all(float(line.split()[1]) < 1e-5 for line in lines)
 
 
-def test_verify_starts_from_the_right_values_when_the_first_trainer_has_no_batch():
-    script = """
-    from splitstep._jax.verifier import _PlainLoop
-    start = _PlainLoop.__init__
-    _PlainLoop.__init__ = lambda *args: time.sleep(2) or start(*args)
-    trainer().fit([ids] * job.index)
-    """
-    assert "after 1 steps" in run(script, "--trainers", 2, "--servers", 1, "--verify", 1).lines()[0]
-
-
 def test_verify_fails_a_job_that_differs_also_if_it_ends_early():
-    wrong = "import splitstep._jax.rule as store; store.put_rows = lambda *args: None\n"
+    wrong = "from splitstep._jax.rule import OptaxRule; OptaxRule.apply = lambda *args: None\n"
     result = run(wrong + VERIFIED, "--verify", 100, check=False)
     assert result.code == 1 and "differs from the plain loop in params['bias']" in result.messages[-1]

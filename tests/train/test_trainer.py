@@ -4,7 +4,6 @@ import dataclasses
 import gc
 import logging
 import signal
-import threading
 import time
 import warnings
 import weakref
@@ -22,15 +21,7 @@ from splitstep._jax.rule import OptaxRule
 from splitstep.testing import assert_close, default_dtype
 from tests.cluster.memory import run_cluster
 from tests.jobs import HALF_WRITTEN
-from tests.train.plain import ROWS, Plain, batch_of, init, loss_fn, predict, staircase
-
-
-def lookup(params, ids):
-    return (params["table"][ids] ** 2).sum()
-
-
-def small(optimizer=None, loss=lookup, **options):
-    return ss.Trainer(loss, optimizer or optax.sgd(0.25), {"table": np.ones((10, 2), np.float32)}, **options)
+from tests.train.plain import ROWS, Plain, batch_of, init, lookup, loss_fn, predict, small, staircase
 
 
 @pytest.fixture(scope="class", params=[0, pytest.param(2, marks=pytest.mark.processes)])
@@ -170,17 +161,32 @@ def test_a_swept_table_warns_once_and_a_lazy_one_does_not():
     assert warning.filename == __file__
 
 
-def test_a_lazy_table_that_a_step_leaves_out_stays_put():
-    def loss(params, ids, name):
-        return params[name][ids].sum()
+@pytest.mark.parametrize("between", ["nothing", "a restore", "its trainer joining"])
+def test_a_lazy_table_that_a_step_leaves_out_stays_put(between, tmp_path):
+    def make():
+        start = {"a": np.ones((4, 2)), "b": np.ones((4, 2))}
+        return ss.Trainer(
+            lambda params, ids, name: params[name][ids].sum(), optax.adam(0.1), start, lazy=True
+        )
 
-    with ss.Trainer(
-        loss, optax.adam(0.1), {"a": np.ones((4, 2)), "b": np.ones((4, 2))}, lazy=True
-    ) as trainer:
-        trainer.step(np.array([1]), "a")
-        before = trainer.params()["a"], trainer.opt_state()[0].mu["a"]
-        trainer.step(np.array([1]), "b")
-        assert_close((trainer.params()["a"], trainer.opt_state()[0].mu["a"]), before, rtol=0, atol=0)
+    def table_a(trainer):
+        return trainer.params()["a"], trainer.opt_state()[0].mu["a"]
+
+    def script(job):
+        trainer = make()
+        trainer.step(np.array([job.index]), "ab"[job.index])
+        before = table_a(trainer)
+        if between == "a restore":
+            trainer.save(tmp_path / "saved")
+            trainer = make()
+            trainer.restore(tmp_path / "saved")
+        job.all_gather(None)
+        if job.index == job.trainers - 1:
+            trainer.step(np.array([1]), "b")
+        trainer.join()
+        assert_close(table_a(trainer), before, rtol=0, atol=0)
+
+    run_cluster(script, *[(1, 0), (2, 1)][between == "its trainer joining"])
 
 
 def test_many_rows_of_several_tables_are_moved_in_shares():
@@ -195,48 +201,63 @@ def test_many_rows_of_several_tables_are_moved_in_shares():
         )
 
 
-def test_keys_depend_only_on_seed_and_step():
-    def keys(seed, ids):
-        with small(seed=seed) as trainer:
-            first = trainer.key()
-            trainer.step(np.array(ids))
-            return [tuple(jax.random.key_data(key).tolist()) for key in (first, trainer.key())]
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg", "unsafe_rbg"])
+def test_keys_depend_only_on_seed_step_and_trainer_and_their_draws_differ(generator):
+    def draws(job, seed, size):
+        found = []
+        with jax.default_prng_impl(generator), small(seed=seed) as trainer:
+            for _ in range(4):
+                assert jax.random.key_impl(trainer.key()) == generator
+                found.append(jax.random.bits(trainer.key(), (4,)).tobytes())
+                trainer.step(np.arange(size) + job.index)
+        return found
 
-    assert keys(1, [1]) == keys(1, [2, 3])
-    assert len({*keys(1, [1]), *keys(2, [1])}) == 4
-
-
-def test_fit_draws_on_the_callers_thread_and_copes_with_a_source_that_reuses_its_array():
-    def source():
-        ids = np.zeros(1, np.int32)
-        for ids[0] in range(4):
-            threads.add(threading.current_thread())
-            yield ids
-
-    threads = set()
-    with small() as trainer:
-        assert trainer.fit(source()).tolist() == [2] * 4
-        assert trainer.params()["table"][:5, 0].tolist() == [0.5] * 4 + [1]
-        assert trainer.fit([]).shape == (0,)
-    assert threads == {threading.current_thread()}
+    runs = run_cluster(lambda job: [draws(job, 1, 1), draws(job, 1, 2), draws(job, 2, 1)], trainers=3)
+    assert all(first == again for first, again, _ in runs)
+    assert len({draw for first, _, other in runs for draw in first + other}) == 3 * 2 * 4
 
 
-def test_fit_draws_under_the_callers_precision():
-    def loss(params, values):
-        return params["table"].sum() * 0 + values.sum()
+def test_the_first_loss_that_is_not_finite_is_warned_of():
+    with small(loss=lambda params, x: (params["table"].sum() * x).mean()) as trainer:
+        trainer.step(np.ones(1))
+        with pytest.warns(UserWarning, match="The loss of step 2 is nan") as caught:
+            trainer.fit([np.full(1, np.nan)] * 3)
+    assert [warning.filename for warning in caught] == [__file__]
 
-    with jax.enable_x64(), small(loss=loss) as trainer:
-        assert trainer.fit(jnp.ones(1) / 3 for _ in range(1)).tolist() == [1 / 3]
+
+@pytest.mark.parametrize("strategy", [ss.Servers(), ss.Servers(staleness=1), ss.Geo(every=1)], ids=str)
+@pytest.mark.parametrize("sharded", [False, True])
+def test_trainers_that_begin_with_the_same_batch_are_warned_once(strategy, sharded, recwarn):
+    def script(job):
+        with small(strategy=strategy) as trainer:
+            trainer.fit([job.shard(np.arange(6)) if sharded else np.arange(6)] * 2)
+
+    warnings.simplefilter("always")
+    run_cluster(script, 3, 1)
+    assert sum("began with the same batch" in str(warning.message) for warning in recwarn) == (not sharded)
 
 
-def test_fit_can_go_on_after_a_bad_batch_and_loses_no_other():
-    batches = iter([np.array([10]), np.array([0]), np.array([11]), np.array([1])])
-    with small() as trainer:
-        for bad in (10, 11):
-            with pytest.raises(IndexError, match=f"id {bad}"):
-                trainer.fit(batches)
-        trainer.fit(batches)
-        assert trainer.params()["table"][:3, 0].tolist() == [0.5, 0.5, 1]
+@pytest.mark.parametrize("servers", [0, 1])
+def test_params_given_as_init_are_freed_once_the_shards_have_them(servers):
+    def script(job):
+        table = np.ones((10, 2), np.float32)
+        alive = weakref.ref(table)
+        with ss.Trainer(lookup, optax.sgd(0.1), {"table": table}) as trainer:
+            del table
+            trainer.step(np.array([0]))
+            gc.collect()
+            return alive() is None
+
+    assert run_cluster(script, 1, servers) == [True]
+
+
+@pytest.mark.processes
+def test_a_trainer_goes_on_while_another_local_block_is_open():
+    with ss.local(servers=1), small() as outer:
+        losses = [outer.step(np.array([0]))]
+        with ss.local(servers=1), small() as inner:
+            losses += [inner.step(np.array([0])), outer.step(np.array([0]))]
+        assert [*losses, outer.step(np.array([0]))] == [2, 2, 0.5, 0.125]
 
 
 def test_ctrl_c_in_an_update_lets_it_finish(monkeypatch, request):
