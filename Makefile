@@ -9,10 +9,14 @@ BUILD = pyproject.toml CMakeLists.txt $(CPP)
 # Few of the installed modules are ever imported, so they are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench fuzz sanitize aarch64
+.PHONY: demo quick test lint bench fuzz sanitize aarch64
 
 demo: $(VENV)/.examples
 	$(BIN)/splitstep run --trainers 2 --servers 2 examples/movielens.py
+
+# JAX's compiled programs are kept between runs, so only the first is slow.
+quick: lint
+	JAX_COMPILATION_CACHE_DIR=$(VENV)/jax-cache $(BIN)/pytest -n 2 -m "not processes"
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder

@@ -230,7 +230,12 @@ def running(
         _contexts.remove(context)
 
 
-@atexit.register
+def finish_at_exit() -> None:
+    """Has open Trainers closed at exit, before the libraries that are loaded by now shut themselves down."""
+    atexit.unregister(_finish_plain_script)
+    atexit.register(_finish_plain_script)
+
+
 def _finish_plain_script() -> None:
     """Under plain `python`, the end of a script closes its Trainers too, unless an exception ended it."""
     if not hasattr(sys, "last_value"):

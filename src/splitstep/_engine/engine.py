@@ -18,7 +18,7 @@ import numpy as np
 
 from splitstep._cluster.client import CoordinatorClient, first_given
 from splitstep._cluster.commits import CommitPolicy, StartingPoint
-from splitstep._cluster.context import ProcessContext
+from splitstep._cluster.context import ProcessContext, finish_at_exit
 from splitstep._cluster.coordinator import Coordinator
 from splitstep._cluster.tracer import Tracer
 from splitstep._cluster.transport import JOIN_SECONDS
@@ -126,6 +126,7 @@ class Engine:
         self.checkpoints.open()
         self.client.timeout = options.timeout
         context.participants[self.number] = self
+        finish_at_exit()
         if self.client.trainers > 1:
             context.pinned.add(self)
 
