@@ -91,9 +91,10 @@ def test_reading_resuming_and_partitioning_change_no_bit(name, short_period):
     raw, last_steps = [saved.read(number) for number in numbers], saved.read(LAST_STEPS)
     assert_same(lag.caught_up(saved.lag.history.replay(), raw, last_steps), store.read(0))
 
-    for index in range(3):
+    for index, age in enumerate([0, 10_000_000, 2**32 - 96]):  # The last one's steps overflow 32 bits.
         part, _ = store_of([array[index::3] for array in raw])
-        part.restore_lags([(numbers, saved.lag.history, last_steps[index::3])])
+        history = saved.lag.history._replace(first=saved.lag.history.first + age)
+        part.restore_lags([(numbers, history, last_steps[index::3] + np.uint32(age))])
         for step in range(75, 130):
             whole = gradient(step)
             own = whole.ids % 3 == index

@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 
@@ -25,34 +26,64 @@ class Factor {
   T whole_, rest_;
 };
 
-// The sum of a leg's quotients for kLanes elements, by Clenshaw's recurrence.
-template <class T>
-void SumQuotients(const T* m, const T* v, T center, const T* series, int terms, T* out) {
-  T y[kLanes], next[kLanes], after[kLanes];
+// The sum of a leg's quotients for N elements, by Clenshaw's recurrence.
+template <int N, class T>
+void SumQuotients(const T* m, const T* v, const double* entry, double scale, int terms, T* out) {
+  const auto center = static_cast<T>(entry[0]);
+  const auto series = [&](int n) { return n < terms ? static_cast<T>(entry[1 + n] * scale) : 0; };
+  // The first two rounds are written out, since compilers clear an array by a slow call.
+  const int top = std::max(terms - 1, 2);
+  const T last = series(top), second_last = series(top - 1);
+  T y[N], next[N], after[N];
   SPLITSTEP_SIMD
-  for (int k = 0; k < kLanes; ++k) {
+  for (int k = 0; k < N; ++k) {
     const T inverse = 1 / (std::sqrt(v[k]) + center);
     y[k] = 2 * center * inverse - 1;
     out[k] = m[k] * inverse;
-    next[k] = after[k] = 0;
+    next[k] = (y[k] + y[k]) * last + second_last;
+    after[k] = last;
   }
-  for (int n = terms - 1; n > 0; --n) {
+  for (int n = top - 2; n > 0; --n) {
+    const T coefficient = series(n);
     SPLITSTEP_SIMD
-    for (int k = 0; k < kLanes; ++k) {
-      const T current = (y[k] + y[k]) * next[k] + (series[n] - after[k]);
+    for (int k = 0; k < N; ++k) {
+      const T current = (y[k] + y[k]) * next[k] + (coefficient - after[k]);
       after[k] = next[k];
       next[k] = current;
     }
   }
+  const T coefficient = series(0);
   SPLITSTEP_SIMD
-  for (int k = 0; k < kLanes; ++k) out[k] *= y[k] * next[k] + (series[0] - after[k]);
+  for (int k = 0; k < N; ++k) out[k] *= y[k] * next[k] + (coefficient - after[k]);
 }
 
+// Writes how far a leg's quotients move each element, unless they move none.
 template <class T>
-void ApplyDiagonal(int n, const History::Leg& leg, T* row, int count) {
-  for (int i = 0; i < n; ++i) {
+bool SumQuotients(const History& history, const History::Leg& leg, const T* row, int count, T* out) {
+  if (leg.terms == 0) return false;
+  const T* m = row + Program::ColumnOffset(history.quotient()->first);
+  const T* v = row + Program::ColumnOffset(history.quotient()->second);
+  // Rows that have never been updated are common, and their series is the longest.
+  if (m[0] == 0 && std::all_of(m, m + count, [](T x) { return x == 0; })) return false;
+  const double* entry = leg.matrix + history.columns() * history.columns();
+  const double scale = leg.then ? leg.then[0] : 1;
+  int at = 0;
+  // The recurrence is one long chain, so the more elements it takes at once, the less the processor waits.
+  for (; at + kLanes < count; at += 2 * kLanes) {
+    SumQuotients<2 * kLanes>(m + at, v + at, entry, scale, leg.terms, out + at);
+  }
+  if (at < count) SumQuotients<kLanes>(m + at, v + at, entry, scale, leg.terms, out + at);
+  return true;
+}
+
+// Scales the first `wanted` of n columns.
+template <class T>
+void ApplyDiagonal(int n, int wanted, const History::Leg& leg, T* row, int count) {
+  for (int i = 0; i < wanted; ++i) {
     const int at = i * (n + 1);
-    const Factor<T> factor(leg.then ? leg.then[at] * leg.matrix[at] : leg.matrix[at]);
+    const double product = leg.then ? leg.then[at] * leg.matrix[at] : leg.matrix[at];
+    if (product == 1) continue;
+    const Factor<T> factor(product);
     for (T *x = row + Program::ColumnOffset(i), *end = x + count; x < end; x += kLanes) {
       SPLITSTEP_SIMD
       for (int k = 0; k < kLanes; ++k) x[k] = factor(x[k]);
@@ -93,31 +124,23 @@ void ApplyMatrix(int n, const History::Leg& leg, T* row, int count) {
 }  // namespace internal
 
 // Brings `count` elements of a row from `step` to `until`. Column j is at `row + Program::ColumnOffset(j)`,
-// with room for whole lanes. REQUIRES: history.first() <= step, and `until` is now or the step's boundary.
+// with room for whole lanes. Only the first `wanted` columns are right afterwards.
+// REQUIRES: history.first() <= step, and `until` is now or the step's boundary.
 template <class T>
-void CatchUpRow(const History& history, int64_t step, int64_t until, T* row, int count) {
+void CatchUpRow(const History& history, int64_t step, int64_t until, int wanted, T* row, int count) {
   const int n = history.columns();
   while (step < until) {
     const History::Leg leg = history.LegFrom(step);
     step = leg.end;
     alignas(64) T moved[kTile];
-    if (leg.terms > 0) {
-      const double* entry = leg.matrix + n * n;
-      const double scale = leg.then ? leg.then[0] : 1;
-      T series[History::kMostTerms];
-      for (int i = 0; i < leg.terms; ++i) series[i] = static_cast<T>(entry[1 + i] * scale);
-      const T* m = row + Program::ColumnOffset(history.quotient()->first);
-      const T* v = row + Program::ColumnOffset(history.quotient()->second);
-      for (int at = 0; at < count; at += kLanes) {
-        internal::SumQuotients(m + at, v + at, static_cast<T>(entry[0]), series, leg.terms, moved + at);
-      }
-    }
+    bool moves = false;
+    if constexpr (std::is_same_v<T, float>) moves = internal::SumQuotients(history, leg, row, count, moved);
     if (history.diagonal()) {
-      internal::ApplyDiagonal(n, leg, row, count);
+      internal::ApplyDiagonal(n, step < until ? n : wanted, leg, row, count);
     } else {
       internal::ApplyMatrix(n, leg, row, count);
     }
-    for (int at = 0; leg.terms > 0 && at < count; at += kLanes) {
+    for (int at = 0; moves && at < count; at += kLanes) {
       SPLITSTEP_SIMD
       for (int k = 0; k < kLanes; ++k) row[at + k] += moved[at + k];
     }

@@ -47,6 +47,8 @@ void Check(const Pass& pass) {
       Require(column.dtype == first.dtype && column.item_bytes >= 4,
               "Only columns that are all float32 or all float64 can be caught up.");
     }
+    Require(!pass.history->quotient() || first.dtype == Dtype::kFloat32,
+            "A quotient's series is for float32.");
     Require(pass.kind != Kind::kCatchUp || pass.until <= pass.history->now(), "That step is yet to come.");
   }
 }

@@ -134,9 +134,11 @@ class TileRunner {
 
   void CatchUp() {
     const int64_t now = pass_.history->now(), until = pass_.kind == Pass::Kind::kCatchUp ? pass_.until : now;
+    const int wanted = pass_.kind == Pass::Kind::kRead ? pass_.read_column + 1 : pass_.history->columns();
     for (int64_t r = 0; r < rows_; ++r) {
       if (!pass_.program || r % 2 == 0) PrefetchUpTo(ahead_ + 1);
-      CatchUpRow(*pass_.history, now - tiled_.missed[first_ + r], until, memory_ + r * tiled_.stride, count_);
+      CatchUpRow(*pass_.history, now - tiled_.missed[first_ + r], until, wanted, memory_ + r * tiled_.stride,
+                 count_);
     }
   }
 
