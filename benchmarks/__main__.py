@@ -13,7 +13,18 @@ PAGE = ROOT / "docs/performance.md"
 CHART = PAGE.with_suffix(".svg")
 MODULES = {"ctr": "ctr.compare"} | {
     name: name
-    for name in ("adam", "tables", "memory", "scale", "checkpoint", "dense", "pmap", "rpc", "torch_rpc")
+    for name in (
+        "adam",
+        "rows",
+        "tables",
+        "memory",
+        "scale",
+        "checkpoint",
+        "dense",
+        "pmap",
+        "rpc",
+        "torch_rpc",
+    )
 }
 
 
