@@ -25,7 +25,7 @@ def make_table(**settings):
 
 def train_on(table, keys):
     distinct, counts = np.unique(keys, return_counts=True)
-    table.touch(distinct, counts.astype(np.uint32), table.step + 1)
+    table.touch(distinct, counts.astype(np.uint32))
     table.advance(table.step + 1)
 
 
@@ -80,8 +80,11 @@ def test_a_snapshot_of_changes_has_the_keys_looked_up_and_the_slots_named():
     table = make_table()
     train_on(table, [10, 11, 12])
     train_on(table, [12, 13])
-    snapshot = table.snapshot(since=1, changed=table.find(np.array([10]))[0])
-    assert snapshot.read()["key"].tolist() == [10, 12, 13]
+    assert table.snapshot().read(since=2, changed=table.find(np.array([10]))[0])["key"].tolist() == [
+        10,
+        12,
+        13,
+    ]
 
 
 @pytest.mark.parametrize("servers", [0, 1, 3])

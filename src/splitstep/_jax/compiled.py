@@ -12,6 +12,7 @@ from splitstep._jax.spmd.devices import along, divide, local_mesh
 from splitstep._jax.spmd.ordering import ordered
 from splitstep._jax.spmd.partitioning import partitionable
 from splitstep._jax.transpiler.calls import FlatCall
+from splitstep._jax.transpiler.keyed.calls import pack_ids, unpack_ids
 from splitstep._jax.transpiler.loss.programs import TrainerProgram
 from splitstep._jax.transpiler.naming import named
 from splitstep._spec.arrays import Array, NDArray
@@ -59,7 +60,10 @@ class Compiled:
         self._require_whole_ids(call)
         inputs = [*state, *call.arrays]
         given = [inputs[source] for source in self._sources]
-        ids = np.asarray(self._ids(given, {param: fixed[param] for param in lookups.id_leaves}))
+        found = self._ids(given, {param: fixed[param] for param in lookups.id_leaves})
+        if self.program.keys:
+            return self._partitioner.partition(*unpack_ids(found))
+        ids = np.asarray(found)
         try:
             return self._partitioner.partition(ids)
         except IndexError:
@@ -136,7 +140,8 @@ def _placed(program: Run, batch: range, mesh: Mesh) -> Run:
 def _id_program(program: TrainerProgram, sources: Sequence[int]) -> Callable[..., Array]:
     def ids(given: list[Array], fixed: Mapping[int, Array]) -> Array:
         inputs = dict(zip(sources, given, strict=True))
-        return jnp.concatenate(program.ids([inputs.get(i) for i in range(len(program.inputs))], fixed))
+        tables = program.ids([inputs.get(i) for i in range(len(program.inputs))], fixed)
+        return pack_ids(tables) if program.keys else jnp.concatenate(tables)
 
     return ids
 

@@ -14,6 +14,7 @@ from splitstep._jax.compiled import Compiled, resident
 from splitstep._jax.frontend import JaxFrontend
 from splitstep._jax.inputs import StepInput
 from splitstep._jax.transpiler.calls import FlatCall
+from splitstep._jax.transpiler.keyed.calls import with_high_halves
 from splitstep._jax.transpiler.leaves import PyTree
 from splitstep._jax.transpiler.plan import Plan
 from splitstep._jax.transpiler.transpile import Transpiler
@@ -60,15 +61,16 @@ class ForwardBackward:
             return None
         if engine.state:
             engine.refresh()  # Before the trace, since another trainer's step may have changed its dtypes.
-        compiled = self._trace(step.call, None)
+        call = with_high_halves(step.call) if engine.model.keyed else step.call
+        compiled = self._trace(call, None)
         update = self._frontend.update(step.keywords, compiled.dense) if step.weight else None
         if self._latest is None:
             engine.note_batch(step.call.arrays[: step.call.batch_arrays])
             engine.place(compiled.dense)
         with engine.tracer.span("compute", compiled.name):
             state = self._state()
-            ids, params = self._pull(compiled, step.call, state, self._scratch)
-            outputs, gradients = compiled.run(params, ids.positions, state + step.call.arrays)
+            ids, params = self._pull(compiled, call, state, self._scratch)
+            outputs, gradients = compiled.run(params, ids.positions, state + call.arrays)
         if self._latest is None and engine.client.rank == 0:
             self._advise(compiled)
         self._latest = compiled, ids
@@ -78,6 +80,7 @@ class ForwardBackward:
         """Waits for JAX. Returns what the engine is to commit, this trainer's own loss, and the aux."""
         compiled, outputs = running.compiled, running.outputs
         with self._engine.tracer.span("compute", compiled.name):
+            outputs = compiled.program.checked(outputs)
             loss = np.array(outputs[0])
             state = {number: np.asarray(outputs[1 + number]) for number in compiled.program.changed_state}
         aux = None
@@ -105,19 +108,21 @@ class ForwardBackward:
     def apply(self, function: Callable[..., PyTree], call: FlatCall) -> PyTree:
         engine = self._engine
         engine.refresh()
+        call = with_high_halves(call) if engine.model.keyed else call
         compiled = self._trace(call, function)
         with engine.tracer.span("compute", compiled.name):
             state = self._state()
             ids, params = self._pull(compiled, call, state, Scratch())
             outputs, _ = compiled.run(params, ids.positions, state + call.arrays)
             # The next update writes to the very memory that this reads.
-            return compiled.program.outputs.fill(jax.block_until_ready(outputs))
+            return compiled.program.outputs.fill(compiled.program.checked(jax.block_until_ready(outputs)))
 
     def plan(self) -> Plan:
-        if self._latest is None:
-            return self._transpiler.plan(self._engine.layout, None, {})
-        compiled, ids = self._latest
-        return self._transpiler.plan(self._engine.layout, compiled.program, ids.counts)
+        engine = self._engine
+        program, touched = (self._latest[0].program, self._latest[1].counts) if self._latest else (None, {})
+        with engine.lock:
+            keys = engine.shards.key_counts() if engine.model.keyed and engine.usable else {}
+        return self._transpiler.plan(engine.layout, program, touched, keys)
 
     def _trace(self, call: FlatCall, function: Callable[..., Any] | None) -> Compiled:
         """The programs of `function`, or else of the loss, for the types of this call."""

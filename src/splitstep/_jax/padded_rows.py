@@ -13,6 +13,7 @@ import numpy as np
 
 from splitstep._jax.transpiler.optimizer.programs import ShardUpdate
 from splitstep._spec.arrays import Array, Gradients, NDArray, Rows, Scratch, aligned_zeros, no_rows
+from splitstep._tables.gradients import whole
 from splitstep._tables.store import Store
 
 _SMALL_SIZE = 1 << 14  # elements; padding this far costs less than telling sizes apart
@@ -32,6 +33,15 @@ class PaddedRows:
         self._ids: dict[int, NDArray] = {}  # Of the rows last fetched, by array.
         self._swept: dict[int, NDArray] = {}  # The ids that `_zeros` is not zero at.
 
+    def with_swept_rows(self, store: Store, gradients: Gradients) -> Gradients:
+        """`gradients` with every slot of the keyed tables whose untouched rows move."""
+        swept = {}
+        for param in self._update.by_rows - self._update.stays_put - self._update.lazy:
+            partition = store.partitions[param]
+            values = whole(gradients.get(param) or no_rows(partition.array), partition)
+            swept[param] = Rows(np.arange(len(values)), values, 1 << len(values).bit_length())
+        return {**gradients, **swept} if swept else gradients
+
     def fetch(self, store: Store, gradients: Gradients) -> tuple[list[Array], list[NDArray | None]]:
         """Each param's gradient, and each array's touched rows, or `None` if the array is updated whole."""
         update, partitions = self._update, store.partitions
@@ -40,7 +50,7 @@ class PaddedRows:
             gradient = gradients.get(param)
             if isinstance(gradient, Rows):
                 touched[param] = gradient
-            elif gradient is None and param in update.stays_put:
+            elif gradient is None and (param in update.stays_put or param in store.keyed):
                 touched[param] = no_rows(partitions[param].array)
         room = capacities(
             {p: Demand(len(rows.ids), rows.bound, partitions[p].row_size) for p, rows in touched.items()}

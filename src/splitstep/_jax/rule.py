@@ -15,6 +15,7 @@ from splitstep._jax.transpiler.naming import named
 from splitstep._jax.transpiler.optimizer.programs import ShardStage, ShardUpdate, emit_update, export_update
 from splitstep._spec.arrays import Gradients, NDArray, Rows
 from splitstep._spec.layout import Layout
+from splitstep._tables.keyed import access
 from splitstep._tables.rule import Reduce, UpdateRule
 from splitstep._tables.store import Store
 from splitstep._tables.updates import RowReduction, RowUpdate, Untouched
@@ -62,6 +63,8 @@ class OptaxRule:
 
     def apply(self, store: Store, gradients: Gradients, arguments: Sequence[NDArray], reduce: Reduce) -> None:
         update = self._update
+        if store.keyed:
+            gradients = self._padded.with_swept_rows(store, access.admit(store, gradients))
         # 1. XLA's operands: whole arrays, and in rare cases the rows of tables that did not lower.
         grads = [gradients.get(param) for param in update.params]
         fetched: list[NDArray | None] = [None] * len(self._numbers)
@@ -111,6 +114,7 @@ class OptaxRule:
                 store.replace(number, result)
         if padding:
             self._padded.write_back(store, results)
+        access.end_step(store)
 
     def _counts(self, store: Store, gradients: Gradients) -> NDArray:
         """How many rows of each param its statistics cover."""

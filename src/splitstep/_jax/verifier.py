@@ -41,6 +41,8 @@ class Verifier:
         model, strategy = transpiler.model, transpiler.strategy
         if not is_synchronous(strategy):
             raise ValueError(f"--verify compares with the plain loop, which {strategy} does not follow.")
+        if model.keyed:
+            raise ValueError("--verify compares with the plain loop, which has no keyed tables.")
         if any(map(model.is_lazy, model.trained)):
             raise ValueError(
                 "--verify compares with the plain loop, from which `lazy` departs with this optimizer."

@@ -128,8 +128,6 @@ class Shard:
             for (rank, sequence), scale in commit.pushes
         ]
         gradients = weighted_sum(terms, store.partitions, self._sums)
-        if store.keyed:
-            gradients = access.commit(store, gradients, commit.update.counts)
         # To a lazy optimizer, a table that a step leaves out has no rows, where a dense param has zeros.
         if unused := commit.tables.difference(gradients).intersection(store.partitions):
             gradients = {**gradients, **{param: no_rows(spec.model.params[param]) for param in unused}}

@@ -17,6 +17,7 @@ from splitstep._spec.paths import PathIndex
 from splitstep._spec.strategies import require_count
 
 MOST_COUNTED = 2**31 - 1  # Occurrences and steps are held in 32 bits.
+KEY_BYTES = 48  # The most that a key takes beyond its row and its optimizer state.
 SAMPLED_ROWS = 1024  # Of the declared table, for the mean and deviation of start values.
 
 

@@ -53,6 +53,8 @@ class Partition:
 class KeyedPartition(Partition):
     """A shard's part of a keyed array, whose rows are slots. At first they hold the first declared rows."""
 
+    stripe: int = 0  # It has the keys for which `shard_of(keys, stripes)` is this.
+    stripes: int = 1
     slots: int = 0
 
     @cached_property
@@ -100,8 +102,11 @@ class Layout:
                 for held in partitions:
                     held[number] = Partition(array)
             elif param in self.model.keyed:
-                for shard in self.places[param]:
-                    partitions[shard][number] = KeyedPartition(array, slots=min(array.rows, SAMPLED_ROWS))
+                sample = KeyedPartition(
+                    array, stripes=len(self.places[param]), slots=min(array.rows, SAMPLED_ROWS)
+                )
+                for stripe, shard in enumerate(self.places[param]):
+                    partitions[shard][number] = replace(sample, stripe=stripe)
             else:
                 for index, shard in enumerate(self.places[param]):
                     partitions[shard][number] = Partition(array, index, len(self.places[param]))

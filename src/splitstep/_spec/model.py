@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from splitstep._spec.arrays import ArraySpec
-from splitstep._spec.keyed import Keyed
+from splitstep._spec.keyed import KEY_BYTES, Keyed, describe_counts
 
 
 @dataclass(frozen=True)
@@ -57,3 +57,14 @@ class ModelSpec:
     def part(self, number: int) -> str:
         """The part of a checkpoint that an array belongs to."""
         return "params" if number < len(self.params) else "opt_state"
+
+
+def describe_keyed(model: ModelSpec, param: int, counts: Mapping[str, Mapping[str, int]]) -> str:
+    """A plan's line about a keyed table. `counts` has the figures of a running job, by path."""
+    path, settings = model.params[param].path, vars(model.keyed[param])
+    given = ", ".join(f"{name}={value}" for name, value in settings.items() if value is not None)
+    row_bytes = (
+        sum(model.arrays[number].nbytes for number in model.columns(param)) // model.params[param].rows
+    )
+    line = f"{path} is keyed ({given}), at up to {row_bytes + KEY_BYTES:,} B a row"
+    return f"{line}: {describe_counts(counts[path])}" if path in counts else line

@@ -15,7 +15,10 @@ class UpdateRule(Protocol):
     """One shard's part of an optimizer. All that it must remember between updates is in the store."""
 
     def apply(self, store: Store, gradients: Gradients, arguments: Any, reduce: Reduce) -> None:
-        """Updates `store` with the job's gradient, whose memory may be reused once this returns."""
+        """Updates `store` with the job's gradient, whose memory may be reused once this returns.
+
+        A keyed table's comes by key: see `admit` and `end_step` in `keyed.access`.
+        """
 
 
 class Initializer(Protocol):

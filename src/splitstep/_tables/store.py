@@ -10,7 +10,7 @@ import functools
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -181,7 +181,9 @@ class Store:
         if behind := self._tables[number].lag:
             behind.last_steps[len(self._arrays[number]) : len(array)] = behind.history.now % 2**32
         self._arrays.update(longer)
-        self.partitions |= {n: KeyedPartition(self.partitions[n].array, slots=len(array)) for n in longer}
+        for number in longer:
+            if isinstance(partition := self.partitions[number], KeyedPartition):
+                self.partitions[number] = replace(partition, slots=len(array))
 
     def keep(self, numbers: Collection[int]) -> None:
         """Drops every other partition."""

@@ -36,11 +36,13 @@ class CallSignature(NamedTuple):
 
     treedef: Any
     slots: tuple[_TracedArgument | _StaticArgument, ...]
+    wide: tuple[int, ...] = ()  # The arrays whose top 32 bits follow the others, for keyed tables.
 
     @property
     def structs(self) -> list[jax.ShapeDtypeStruct]:
         traced = [slot for slot in self.slots if isinstance(slot, _TracedArgument)]
-        return [jax.ShapeDtypeStruct(slot.shape, slot.dtype, weak_type=slot.weak_type) for slot in traced]
+        own = [jax.ShapeDtypeStruct(slot.shape, slot.dtype, weak_type=slot.weak_type) for slot in traced]
+        return own + [jax.ShapeDtypeStruct(own[number].shape, np.int32) for number in self.wide]
 
     @property
     def paths(self) -> dict[str, list[str]]:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from splitstep._spec.arrays import Array, ArraySpec
+from splitstep._spec.keyed import KeyedRows
 
 PyTree = Any
 
@@ -50,9 +51,13 @@ class TreeSpec:
         return self._build(arrays, keep_static=True)
 
     def on_host(self, arrays: Sequence[Array]) -> PyTree:
-        """Return the tree with `arrays` in it as JAX's arrays, which stay in host memory until used."""
+        """Return the tree with `arrays` in it as JAX's arrays, which stay in host memory until used.
+
+        `KeyedRows` stay NumPy's, since JAX would truncate their keys.
+        """
         with jax.default_device(jax.local_devices(backend="cpu")[0]):
-            return self.fill(jax.device_put(list(arrays)))
+            placed = iter(jax.device_put([array for array in arrays if not isinstance(array, KeyedRows)]))
+            return self.fill([array if isinstance(array, KeyedRows) else next(placed) for array in arrays])
 
     def fill_arrays_only(self, arrays: Sequence[Array | None]) -> PyTree:
         """Return the tree that an optimizer is given: with `arrays` in it, and `None` for static leaves."""

@@ -4,20 +4,22 @@ Arrays are numbered: first the params' leaves, then those of the optimizer's sta
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from splitstep._jax.transpiler.keyed.settings import find_copies, require_rows_apart
 from splitstep._jax.transpiler.leaves import PyTree, TreeSpec, take_apart
 from splitstep._jax.transpiler.naming import name_of, named
 from splitstep._jax.transpiler.optimizer.lowering import LoweredTable
 from splitstep._jax.transpiler.optimizer.split import OptimizerSplit, split_optimizer
 from splitstep._jax.transpiler.optimizer.untouched import STATISTIC
 from splitstep._spec.arrays import Array, ArraySpec
+from splitstep._spec.keyed import Keyed, KeyedOption, choose_keyed
 from splitstep._spec.model import ModelSpec
 from splitstep._spec.paths import PathIndex
 from splitstep._tables.updates import Untouched
@@ -39,6 +41,7 @@ class Model:
     lazy: bool | frozenset[int]
     tables: frozenset[int] | None = None  # Those that the user has declared, if any.
     catch_up: bool = True  # Whether untouched rows may put off their steps.
+    keyed: Mapping[int, Keyed] = field(default_factory=dict)
 
     @cached_property
     def leaves(self) -> tuple[ArraySpec, ...]:
@@ -49,7 +52,9 @@ class Model:
         """What the engine needs to know of this model."""
         params = self.params.leaves
         divisible = frozenset(filter(self.divisible, range(len(params))))
-        return ModelSpec(self.name, params, self.split.state.leaves, self.split.homes, divisible)
+        copies = find_copies(self.params, self.split) if self.keyed else frozenset()
+        state, homes = self.split.state.leaves, self.split.homes
+        return ModelSpec(self.name, params, state, homes, divisible, self.keyed, copies)
 
     @property
     def trained(self) -> list[int]:
@@ -97,7 +102,7 @@ class Model:
         """How an exact update deals with the rows of a table that have no gradient."""
         if (table := self.lowered(param)) is None:
             return Untouched.SKIP if self.stays_put(param) else Untouched.SWEEP
-        may_wait = self.catch_up and self.leaves[param].size >= SMALLEST_CAUGHT_UP
+        may_wait = self.catch_up and not self._is_small(param)
         return Untouched.SWEEP if table.untouched is Untouched.CATCH_UP and not may_wait else table.untouched
 
     def swept_tables(self, tables: Iterable[int]) -> list[int]:
@@ -123,8 +128,11 @@ class Model:
             return f"{moves}, and {table}"
         return table.reason if table.untouched is Untouched.SWEEP else moves
 
+    def _is_small(self, param: int) -> bool:
+        return self.leaves[param].size < SMALLEST_CAUGHT_UP and param not in self.keyed
+
     def _swept_for_its_size(self, param: int) -> bool:
-        table, small = self.lowered(param), self.leaves[param].size < SMALLEST_CAUGHT_UP
+        table, small = self.lowered(param), self._is_small(param)
         return small and table is not None and table.untouched is Untouched.CATCH_UP
 
 
@@ -178,6 +186,13 @@ def trace_model(
     return Model(
         name_of(loss_fn), init, params, optimizer, split, _lazy_params(lazy, params, split), declared
     )
+
+
+def with_keyed_tables(model: Model, keyed: KeyedOption) -> Model:
+    """The model with the tables that a user's `keyed` names. Raises if its optimizer cannot train them."""
+    chosen = choose_keyed(keyed, model.params.leaves)
+    require_rows_apart(chosen, set(filter(model.is_lazy, chosen)), model.params, model.split)
+    return replace(model, keyed=chosen)
 
 
 def _bare_floats(params: PyTree) -> list[str]:

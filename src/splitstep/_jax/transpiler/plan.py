@@ -16,6 +16,7 @@ from splitstep._jax.transpiler.model import Model
 from splitstep._jax.transpiler.optimizer.programs import emit_update, stage_arguments
 from splitstep._jax.transpiler.traffic import PredictedTraffic, predict_traffic
 from splitstep._spec.layout import Layout, Partition, lay_out
+from splitstep._spec.model import describe_keyed
 from splitstep._spec.strategies import AllReduce, Geo, Hybrid, Strategy
 from splitstep._tables.updates import Untouched
 
@@ -35,6 +36,7 @@ class Plan:
         program: TrainerProgram | None,
         touched: Mapping[int, int],
         optimizer_args: Sequence[Any],
+        key_counts: Mapping[str, Mapping[str, int]],
     ) -> None:
         self._model = model
         self._layout = layout
@@ -42,6 +44,7 @@ class Plan:
         self._trainers = trainers
         self._program = program
         self._touched = touched
+        self._key_counts = key_counts
         self._optimizer_args = optimizer_args
         self._ids = {table.leaf: table.count for table in program.lookups.tables} if program else {}
 
@@ -58,7 +61,8 @@ class Plan:
         params: list[Any] = [struct_of(leaf) if p in lookups.dense else None for p, leaf in enumerate(leaves)]
         for param, count in self._ids.items():
             leaf = leaves[param]
-            params[param] = jax.ShapeDtypeStruct((min(count, leaf.rows), *leaf.shape[1:]), leaf.dtype)
+            rows = count if param in self._model.keyed else min(count, leaf.rows)
+            params[param] = jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype)
         positions = [jax.ShapeDtypeStruct((count,), np.int32) for count in self._ids.values()]
         ids = jax.make_jaxpr(lookups.ids)(inputs, {param: params[param] for param in lookups.id_leaves})
         return (
@@ -154,7 +158,10 @@ class Plan:
                 where = "1 in each trainer"
             else:
                 where = f"{len(shards)} on server{'s' * (len(shards) > 1)} {', '.join(map(str, shards))}"
-            rows.append((leaf.path or "params", str(leaf), kind, where, why))
+            shape = str(leaf)
+            if param in self._model.keyed:
+                kind, shape = "keyed", shape.replace(f"[{leaf.rows}", "[keys")
+            rows.append((leaf.path or "params", shape, kind, where, why))
         return rows
 
     def _kind(self, param: int) -> tuple[str, str]:
@@ -191,7 +198,9 @@ class Plan:
         layout, geo = self._layout, isinstance(self._strategy, Geo)
         notes = []
         for shard in layout.shards:
-            held = _size(sum(part.nbytes for part in self._partitions(shard).values()))
+            fixed = [part for n, part in self._partitions(shard).items() if n not in layout.model.keyed_by]
+            held = _size(sum(part.nbytes for part in fixed))
+            held += " and its keyed rows" * (len(fixed) < len(self._partitions(shard)))
             notes.append(f"{'each trainer' if shard == layout.local else f'server {shard}'} holds {held}")
             if self._traffic and shard != layout.local and not geo:
                 sent, received = self._traffic.sent[shard], self._traffic.received[shard]
@@ -204,6 +213,9 @@ class Plan:
             notes.append(self._traffic_note(self._traffic))
         elif isinstance(self._strategy, Hybrid):
             notes.append("dense params move into the trainers at the first step")
+        notes += [
+            describe_keyed(layout.model, param, self._key_counts) for param in sorted(layout.model.keyed)
+        ]
         if self._model.given:
             notes.append("init is the params themselves, so a trainer holds them and their state whole")
         else:

@@ -7,6 +7,7 @@ from splitstep._jax.transpiler.loss.programs import TrainerProgram
 from splitstep._spec.layout import Layout
 
 ROW_NUMBER_BYTES = 4
+KEY_BYTES, COUNT_BYTES = 8, 4
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,9 @@ class PredictedTraffic:
 def predict_traffic(layout: Layout, program: TrainerProgram, touched: Mapping[int, int]) -> PredictedTraffic:
     """The traffic of a step that touches this many rows of each table, or else one for every id."""
     leaves, lookups = layout.model.arrays, program.lookups
-    rows = {t.leaf: touched.get(t.leaf, min(t.count, leaves[t.leaf].rows)) for t in lookups.tables}
+    keyed = layout.model.keyed
+    most = {t.leaf: t.count if t.leaf in keyed else min(t.count, leaves[t.leaf].rows) for t in lookups.tables}
+    rows = {param: touched.get(param, count) for param, count in most.items()}
     sent, received = [0.0] * layout.servers, [0.0] * layout.servers
     all_reduced = all_gathered = 0
     differentiated = set(program.differentiated)
@@ -31,8 +34,9 @@ def predict_traffic(layout: Layout, program: TrainerProgram, touched: Mapping[in
     for param in [*rows, *(param for param in lookups.dense if leaves[param].inexact)]:
         leaf, shards = leaves[param], layout.places[param]
         values = rows[param] * leaf.row_size * leaf.dtype.itemsize if param in rows else leaf.nbytes
-        numbers = rows.get(param, 0) * ROW_NUMBER_BYTES
+        numbers = rows.get(param, 0) * (KEY_BYTES if param in keyed else ROW_NUMBER_BYTES)
         gradient = values + numbers if param in differentiated else 0
+        gradient += rows[param] * COUNT_BYTES if param in keyed else 0
         if param not in layout.local_params:
             for server in shards:
                 sent[server] += (numbers + gradient) / len(shards)

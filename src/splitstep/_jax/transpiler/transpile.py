@@ -14,13 +14,15 @@ from splitstep._jax.transpiler.calls import (
     flatten_call,
     flatten_optimizer_args,
 )
+from splitstep._jax.transpiler.keyed.calls import with_high_halves
 from splitstep._jax.transpiler.leaves import PyTree, TreeSpec
 from splitstep._jax.transpiler.loss.advice import advice
 from splitstep._jax.transpiler.loss.programs import TrainerProgram, trace_apply, trace_loss
-from splitstep._jax.transpiler.model import Lazy, Model, start_state, trace_model
+from splitstep._jax.transpiler.model import Lazy, Model, start_state, trace_model, with_keyed_tables
 from splitstep._jax.transpiler.optimizer.programs import with_optimizer_args
 from splitstep._jax.transpiler.plan import Plan
 from splitstep._spec.arrays import Array, NDArray
+from splitstep._spec.keyed import KeyedOption
 from splitstep._spec.layout import Layout, place
 from splitstep._spec.strategies import Geo, Strategy, check_combine, choose_strategy, require_count
 from splitstep._spec.warning import warn
@@ -44,9 +46,10 @@ class Transpiler:
         trainers: int,
         strategy: Strategy,
         tables: Sequence[str] | None = None,
+        keyed: KeyedOption = None,
     ) -> None:
         self.loss_fn, self.has_aux, self.trainers, self.strategy = loss_fn, has_aux, trainers, strategy
-        self.model = trace_model(loss_fn, optimizer, init, lazy, tables)
+        self.model = with_keyed_tables(trace_model(loss_fn, optimizer, init, lazy, tables), keyed)
         if isinstance(strategy, Geo):  # It reads every row that has changed, at each synchronization.
             self.model = dataclasses.replace(self.model, catch_up=False)
         self._warned_of: set[str] = set()
@@ -96,10 +99,16 @@ class Transpiler:
     ) -> TrainerProgram:
         return trace_apply(function, self.model, self.state_tree(state), signature)
 
-    def plan(self, layout: Layout, program: TrainerProgram | None, touched: Mapping[int, int]) -> Plan:
+    def plan(
+        self,
+        layout: Layout,
+        program: TrainerProgram | None,
+        touched: Mapping[int, int],
+        key_counts: Mapping[str, Mapping[str, int]],
+    ) -> Plan:
         """The plan under `layout`. `touched` has the distinct rows of each table, where they are known."""
         model, arguments = self._latest or (self.model, ())
-        return Plan(model, layout, self.strategy, self.trainers, program, touched, arguments)
+        return Plan(model, layout, self.strategy, self.trainers, program, touched, arguments, key_counts)
 
 
 def transpile(
@@ -135,10 +144,11 @@ def transpile(
     if optimizer_args:
         transpiler.trace_optimizer(flatten_optimizer_args(optimizer_args))
     carried, call = list(transpiler.start_state(state, seed).values()), flatten_call(batch, args)
+    call = with_high_halves(call) if transpiler.model.keyed else call
     with call.explaining_frames():
         program = transpiler.trace_loss(carried, call.signature)
     layout = place(transpiler.model.spec, strategy, servers, program.lookups.dense)
-    return transpiler.plan(layout, program, _touched(program, carried, call))
+    return transpiler.plan(layout, program, _touched(program, carried, call), {})
 
 
 def _touched(program: TrainerProgram, carried: list[Array], call: FlatCall) -> dict[int, int]:
@@ -147,6 +157,7 @@ def _touched(program: TrainerProgram, carried: list[Array], call: FlatCall) -> d
     if lookups.id_leaves or any(isinstance(array, jax.ShapeDtypeStruct) for array in call.arrays):
         return {}
     ids = jax.device_get(jax.jit(lookups.ids)([*carried, *call.arrays]))
+    read = [rows[rows >= 0] if rows.ndim == 1 else rows[rows[:, 2] == 0] for rows in ids]
     return {
-        table.leaf: len(np.unique(rows[rows >= 0])) for table, rows in zip(lookups.tables, ids, strict=True)
+        table.leaf: len(np.unique(rows, axis=0)) for table, rows in zip(lookups.tables, read, strict=True)
     }

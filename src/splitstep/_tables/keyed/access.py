@@ -64,24 +64,28 @@ def gather(store: Store, wanted: Mapping[int, tuple[NDArray, NDArray]]) -> None:
         out[missing] = _new_rows(table, keys, [number])[number]
 
 
-def commit(store: Store, gradients: Gradients, counts: bool) -> Gradients:
-    """Counts a commit's keys, and admits some. Returns the gradients by slot, less those of keys with none.
+def admit(store: Store, gradients: Gradients) -> Gradients:
+    """Counts the keys of the step under way, and gives some a row. An update rule calls it first.
 
-    `counts` says whether the commit adds to the step count. Keys that it did not look up may then expire.
+    Returns the gradients with slots in place of keys, less the rows of keys that have none.
     """
-    by_slot = dict(gradients)
-    for param, table in store.keyed.items():
-        if (rows := gradients.get(param)) is not None:
-            with _growing(table):
-                slots, admitted = table.touch(rows.ids, rows.counts, table.step + counts)
-                if len(admitted):
-                    _store_rows(store, table, slots[admitted], _new_rows(table, rows.ids[admitted]))
-            kept = slots >= 0
-            by_slot[param] = Rows(
-                *((slots, rows.values) if kept.all() else (slots[kept], rows.values[kept])), rows.bound
-            )
-        table.advance(table.step + counts)
-    return by_slot
+    by_slot = {}
+    for param in store.keyed.keys() & gradients.keys():
+        if not len((rows := gradients[param]).ids):
+            continue
+        with _growing(table := store.keyed[param]):
+            slots, admitted = table.touch(rows.ids, rows.counts)
+            if len(admitted):
+                _store_rows(store, table, slots[admitted], _new_rows(table, rows.ids[admitted]))
+        kept = slice(None) if slots.min() >= 0 else slots >= 0
+        by_slot[param] = Rows(slots[kept], rows.values[kept], rows.bound)
+    return {**gradients, **by_slot} if by_slot else gradients
+
+
+def end_step(store: Store) -> None:
+    """Adds one to the tables' step count, at which keys may expire. An update rule calls it last."""
+    for table in store.keyed.values():
+        table.advance(table.step + 1)
 
 
 def load(

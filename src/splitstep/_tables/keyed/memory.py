@@ -9,9 +9,8 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
-from splitstep._spec.keyed import MOST_COUNTED
+from splitstep._spec.keyed import KEY_BYTES, MOST_COUNTED
 
-KEY_BYTES = 48  # The most that a key takes beyond its row and its optimizer state.
 _HEADROOM = 64 << 20  # bytes; for the steps' own buffers, and to report the error
 _CHECKED_EVERY = 16 << 20  # bytes of growth
 _ADDRESS_SPACE = 1 << 44  # bytes; what one shard's keyed tables may reserve of the 2^47 that a process has

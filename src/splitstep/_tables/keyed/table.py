@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from splitstep._spec.arrays import ArraySpec, NDArray
-from splitstep._spec.keyed import MOST_COUNTED, KeyedSpec
+from splitstep._spec.keyed import KEY_BYTES, MOST_COUNTED, KeyedSpec
 from splitstep._tables import _native
-from splitstep._tables.keyed.memory import KEY_BYTES, GrowthBudget
+from splitstep._tables.keyed.memory import GrowthBudget
 
 # As in native/key_index.h and native/aging_keys.h.
 _ENTRY = np.dtype([("key", np.int64), ("last_seen", np.int32), ("count", np.uint32)])
@@ -33,9 +33,14 @@ class KeySnapshot:
     _candidates: bool
     _snapshot: _native.KeySnapshot
 
-    def read(self) -> NDArray:
-        """Returns records of `key`, `last_seen`, `count` and `slot`, sorted by key. Call it only once."""
-        return self._map.read(self._candidates, self._snapshot).view(_RECORD)
+    def read(self, since: int | None = None, changed: NDArray | None = None) -> NDArray:
+        """Returns records of `key`, `last_seen`, `count` and `slot`, sorted by key. Call it only once.
+
+        With `since`, it has only the keys looked up in that step or later, and those in the slots `changed`.
+        """
+        slots = np.empty(0, np.int32) if changed is None else changed
+        earliest = -(2**63) if since is None else since
+        return self._map.read(self._candidates, self._snapshot, earliest, slots).view(_RECORD)
 
 
 class KeyedTable:
@@ -44,6 +49,7 @@ class KeyedTable:
     Attributes:
         columns: By number, the arrays with a row for each slot: the param, and then optimizer state.
         step: The step count that the table has reached.
+        tracked_at: Its step at the last snapshot that changes count from.
         slots: Every slot that was ever used is below this.
         most_slots: How many the table can ever have.
         nbytes: The memory that its keys, rows and optimizer state take.
@@ -54,6 +60,7 @@ class KeyedTable:
         self.spec = spec
         self.columns = columns
         self.step = step
+        self.tracked_at: int | None = None
         self.slots = 0
         self._row_bytes = sum(map(_row_bytes, columns.values()))
         self._budget = GrowthBudget(tables)
@@ -81,13 +88,13 @@ class KeyedTable:
         slots, missing = np.empty((2, len(keys)), np.int32)
         return slots, missing[: self._map.find(keys, slots, missing)]
 
-    def touch(self, keys: NDArray, counts: NDArray, step: int) -> tuple[NDArray, NDArray]:
-        """Counts distinct keys' occurrences. Returns their slots or -1, and the positions of the admitted."""
-        if step > MOST_COUNTED:
+    def touch(self, keys: NDArray, counts: NDArray) -> tuple[NDArray, NDArray]:
+        """Counts distinct keys in the next step. Returns their slots or -1, and where the admitted are."""
+        if self.step >= MOST_COUNTED:
             raise OverflowError(f"The keyed table {self.spec.path} counts at most {MOST_COUNTED:,} steps.")
         slots, admitted = np.empty((2, len(keys)), np.int32)
         self._require_room(len(keys))
-        admissions = self._map.touch(keys, counts, step, slots, admitted)
+        admissions = self._map.touch(keys, counts, self.step + 1, slots, admitted)
         self._measure()
         return slots, admitted[:admissions]
 
@@ -109,16 +116,9 @@ class KeyedTable:
         self._measure()
         return slots
 
-    def snapshot(
-        self, candidates: bool = False, since: int | None = None, changed: NDArray | None = None
-    ) -> KeySnapshot:
-        """The keys with a row, or the candidates, as they are now.
-
-        With `since`, it has only those looked up after that step, and those whose slots are in `changed`.
-        """
-        marked = np.empty(0, np.int32) if changed is None else changed
-        taken = self._map.snapshot(candidates, -(2**63) if since is None else since, marked)
-        return KeySnapshot(self._map, candidates, taken)
+    def snapshot(self, candidates: bool = False) -> KeySnapshot:
+        """The keys with a row, or the candidates, as they are now."""
+        return KeySnapshot(self._map, candidates, self._map.snapshot(candidates))
 
     def _require_room(self, keys: int) -> None:
         self._budget.require(self.nbytes, keys * (self._row_bytes + KEY_BYTES))

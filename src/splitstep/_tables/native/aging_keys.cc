@@ -1,7 +1,6 @@
 #include "aging_keys.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace splitstep {
 namespace {
@@ -90,11 +89,9 @@ void AgingKeys::Count(int32_t last_seen, int change) {
   live_ += change;
 }
 
-std::shared_ptr<KeySnapshot> AgingKeys::Snapshot(int64_t since, std::vector<bool> wanted) {
+std::shared_ptr<KeySnapshot> AgingKeys::Snapshot() {
   auto snapshot = std::make_shared<KeySnapshot>();
   snapshot->oldest = oldest_;
-  snapshot->since = since;
-  snapshot->wanted = std::move(wanted);
   snapshot->copied.resize(index_.slots());
   snapshot->records.reserve(live_);  // It takes memory only as it fills, and a commit never copies it.
   snapshots_.push_back(snapshot);
@@ -116,10 +113,7 @@ void AgingKeys::Copy(int32_t slot, KeySnapshot& snapshot) const {
   if (at >= snapshot.copied.size() || snapshot.copied[at]) return;
   snapshot.copied[at] = true;
   const KeyEntry& entry = index_.entry(slot);
-  const bool changed =
-      entry.last_seen > snapshot.since || (at < snapshot.wanted.size() && snapshot.wanted[at]);
-  if (entry.count != 0 && entry.last_seen >= snapshot.oldest && changed)
-    snapshot.records.push_back({entry, slot});
+  if (entry.count != 0 && entry.last_seen >= snapshot.oldest) snapshot.records.push_back({entry, slot});
 }
 
 }  // namespace splitstep

@@ -23,9 +23,7 @@ struct KeyRecord {
 // The keys as they were at one step. It fills gradually: an entry is copied when a scan reaches it, or just
 // before it changes, whichever comes first.
 struct KeySnapshot {
-  int64_t oldest;            // The earliest `last_seen` that had not expired.
-  int64_t since;             // Keys last seen up to this step are left out,
-  std::vector<bool> wanted;  // unless their slots are marked here.
+  int64_t oldest;  // The earliest `last_seen` that had not expired.
   std::vector<bool> copied;
   size_t scanned = 0;
   std::vector<KeyRecord> records;
@@ -51,7 +49,7 @@ class AgingKeys {
   // Moves on to a later step.
   void Advance(int32_t step);
 
-  std::shared_ptr<KeySnapshot> Snapshot(int64_t since, std::vector<bool> wanted);
+  std::shared_ptr<KeySnapshot> Snapshot();
   // Scans some more of a snapshot's slots. Returns whether it is complete.
   bool Scan(KeySnapshot& snapshot) const;
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <stdexcept>
 #include <thread>
-#include <utility>
 
 namespace splitstep {
 namespace {
@@ -91,7 +90,7 @@ void KeyMap::Load(const KeyEntry* entries, size_t count, bool candidates, int32_
       keys.index().Prefetch(ahead, size);
     }
     const KeyEntry& entry = entries[i];
-    if (entry.count == 0 || entry.last_seen > step_)
+    if (entry.count == 0 || entry.last_seen - int64_t{step_} > 1)
       throw std::invalid_argument("A key has not occurred yet.");
     if (entry.key == options_.padding || keys.Expired(entry.last_seen) ||
         (candidates && rows_.Find(entry.key) != kAbsent)) {
@@ -104,12 +103,13 @@ void KeyMap::Load(const KeyEntry* entries, size_t count, bool candidates, int32_
   }
 }
 
-std::shared_ptr<KeySnapshot> KeyMap::Snapshot(bool candidates, int64_t since, std::vector<bool> wanted) {
+std::shared_ptr<KeySnapshot> KeyMap::Snapshot(bool candidates) {
   std::lock_guard lock(mutex_);
-  return (candidates ? candidates_ : rows_).Snapshot(since, std::move(wanted));
+  return (candidates ? candidates_ : rows_).Snapshot();
 }
 
-std::vector<KeyRecord> KeyMap::Read(bool candidates, KeySnapshot& snapshot) const {
+std::vector<KeyRecord> KeyMap::Read(bool candidates, KeySnapshot& snapshot, int64_t since,
+                                    const std::vector<bool>& wanted) const {
   std::vector<KeyRecord> records;
   for (;; std::this_thread::yield()) {  // A mutex is not fair, and a step may be waiting for it.
     std::lock_guard lock(mutex_);
@@ -118,6 +118,11 @@ std::vector<KeyRecord> KeyMap::Read(bool candidates, KeySnapshot& snapshot) cons
       break;
     }
   }
+  const auto unchanged = [&](const KeyRecord& record) {
+    const auto slot = static_cast<size_t>(record.slot);
+    return record.entry.last_seen < since && !(slot < wanted.size() && wanted[slot]);
+  };
+  records.erase(std::remove_if(records.begin(), records.end(), unchanged), records.end());
   const auto by_key = [](const KeyRecord& a, const KeyRecord& b) { return a.entry.key < b.entry.key; };
   std::sort(records.begin(), records.end(), by_key);
   return records;

@@ -47,10 +47,12 @@ class KeyMap {
   void Load(const KeyEntry* entries, size_t count, bool candidates, int32_t* slots);
 
   // The rows or the candidates as they are now, in no time that depends on their count. See KeySnapshot.
-  std::shared_ptr<KeySnapshot> Snapshot(bool candidates, int64_t since, std::vector<bool> wanted);
+  std::shared_ptr<KeySnapshot> Snapshot(bool candidates);
 
-  // Completes a snapshot while other threads go on, and hands over its records, sorted by key.
-  std::vector<KeyRecord> Read(bool candidates, KeySnapshot& snapshot) const;
+  // Completes a snapshot while other threads go on, and hands over its records, sorted by key. Keys last seen
+  // before `since` are left out, unless their slots are `wanted`.
+  std::vector<KeyRecord> Read(bool candidates, KeySnapshot& snapshot, int64_t since,
+                              const std::vector<bool>& wanted) const;
 
   KeyMapStats stats() const;
 

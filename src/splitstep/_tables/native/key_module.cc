@@ -56,17 +56,13 @@ void Load(KeyMap& map, nb::handle entries, bool candidates, nb::handle slots) {
   WithoutGil([&] { map.Load(in, given.rows, candidates, found); });
 }
 
-std::shared_ptr<KeySnapshot> Snapshot(KeyMap& map, bool candidates, int64_t since, nb::handle changed) {
+Bytes Read(const KeyMap& map, bool candidates, KeySnapshot& snapshot, int64_t since, nb::handle changed) {
   const Ids slots = Arrays().RowIds(changed, INT32_MAX);
   std::vector<bool> wanted(slots.empty() ? 0 : *std::max_element(slots.begin(), slots.end()) + 1);
   for (const int64_t slot : slots) wanted[slot] = true;
-  return map.Snapshot(candidates, since, std::move(wanted));
-}
-
-Bytes Read(const KeyMap& map, bool candidates, KeySnapshot& snapshot) {
   using Records = std::vector<KeyRecord>;
   auto records = std::make_unique<Records>();
-  WithoutGil([&] { *records = map.Read(candidates, snapshot); });
+  WithoutGil([&] { *records = map.Read(candidates, snapshot, since, wanted); });
   records->reserve(1);  // NumPy takes no null pointer.
   const Records& kept = *records;
   const nb::capsule owner(records.release(), [](void* all) noexcept { delete static_cast<Records*>(all); });
@@ -104,7 +100,7 @@ void BindKeys(nb::module_& module) {
       .def("touch", &Touch)
       .def("advance", [](KeyMap& map, int32_t step) { WithoutGil([&] { map.Advance(step); }); })
       .def("load", &Load)
-      .def("snapshot", &Snapshot)
+      .def("snapshot", &KeyMap::Snapshot)
       .def("read", &Read)
       .def("stats", [](const KeyMap& map) {
         const KeyMapStats s = map.stats();

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 
 from splitstep._jax.transpiler.calls import CallSignature
+from splitstep._jax.transpiler.keyed.calls import KeyedFunction, KeyOutputs
 from splitstep._jax.transpiler.leaves import PyTree, TreeSpec, struct_of, take_apart
 from splitstep._jax.transpiler.loss.draws import with_own_draws
 from splitstep._jax.transpiler.loss.results import unpack_result
@@ -28,6 +29,7 @@ class TrainerProgram:
     inputs: tuple[jax.ShapeDtypeStruct, ...]
     outputs: TreeSpec  # A loss's are (loss, new state, aux).
     states: int  # How many of the inputs are the state's.
+    keys: KeyOutputs | None = None  # In a model with keyed tables.
     differentiated: tuple[int, ...] = ()  # The params whose gradients it returns.
     changed_state: tuple[int, ...] = ()  # The arrays of the state that a loss does not return as they were.
     rank: int = 0  # Whose random draws it makes.
@@ -64,6 +66,10 @@ class TrainerProgram:
 
         return self.with_own_draws(run, inputs)
 
+    def checked(self, outputs: list[Array]) -> list[Array]:
+        """Return the function's own outputs from those of `run`. Raises if a key has lost bits in it."""
+        return self.keys.finish(outputs) if self.keys else outputs
+
     def with_own_draws(self, function: Callable[[list[Array]], T], inputs: list[Array]) -> T:
         """Return `function(inputs)`, with this trainer's own draws from the random streams in the state."""
         return with_own_draws(function, inputs, self.states, set(self.changed_state), self.rank)
@@ -93,10 +99,12 @@ def trace_loss(
     lookups = program.lookups
     _require_tables("lazy", () if isinstance(model.lazy, bool) else model.lazy, model, program)
     _require_tables("tables", model.tables or (), model, program)
+    keyed = {table.leaf for table in lookups.tables if table.leaf in model.keyed}
     return replace(
         program,
         name=model.name,
-        differentiated=tuple(sorted(lookups.differentiable - model.frozen)),
+        # The gradient of a keyed table, even a frozen one, tells the shards which keys have occurred.
+        differentiated=tuple(sorted(lookups.differentiable - model.frozen | keyed)),
         changed_state=tuple(n for n in range(program.states) if n + 1 not in lookups.unchanged),
         rank=rank,
     )
@@ -134,7 +142,16 @@ def _trace(
     paths = {name: [leaf.path for leaf in leaves] for name, leaves in trees.items()} | signature.paths
     debug_info = DebugInfo(function if loss_fn is None else loss_fn, paths)
     is_loss = loss_fn is not None
+    leaves, states = model.params.leaves, len(carried) * is_loss
+    keyed = None
+    if model.keyed:
+        wide = [len(carried) + number for number in signature.wide]
+        keyed = KeyedFunction(flat, leaves, model.keyed, inputs, wide, debug_info, is_loss + states)
     lookups = trace_lookups(
-        flat, model.params.leaves, inputs, fixed, debug_info, is_loss, len(carried) * is_loss
+        keyed or flat, leaves, inputs, fixed, None if keyed else debug_info, is_loss, states, model.keyed
     )
-    return TrainerProgram(name_of(function), lookups, inputs, skeletons[-1], len(carried))
+    keys = keyed.outputs if keyed else None
+    name = name_of(debug_info.function)
+    program = TrainerProgram(name, lookups, inputs, skeletons[-1], len(carried), keys)
+    _require_tables("keyed", lookups.dense.keys() & model.keyed.keys(), model, program)
+    return program

@@ -14,12 +14,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, primitives
+from jax.extend.core import JaxprEqn, Primitive, primitives
 
 from splitstep._jax.transpiler.jaxprs import bind
 from splitstep._spec.arrays import Array
 
 NO_ROW = -1
+
+# Returns its first operand, the indices of a gather in a keyed table. The second has a row for each of them:
+# the halves of its key, and 0 or `NO_ROW`. Only replays give it a meaning, so it is never compiled.
+keyed_indices_p = Primitive("keyed_indices")
+keyed_indices_p.def_abstract_eval(lambda indices, keys: indices)
 
 _Mode = lax.GatherScatterMode
 _ELEMENTWISE = {
@@ -117,7 +122,7 @@ def signed(indices: Array) -> Array:
     return indices.astype(dtype)
 
 
-def _as_gather(eqn: JaxprEqn, operands: Sequence[Array]) -> tuple[_Gather, Array]:
+def as_gather(eqn: JaxprEqn, operands: Sequence[Array]) -> tuple[_Gather, Array]:
     """Return the gather that `eqn` amounts to, and its indices. `operands` are those after the table."""
     params = eqn.params
     if eqn.primitive is primitives.gather_p:
@@ -152,13 +157,13 @@ def _allows_any_id(gather: _Gather, table: Any) -> bool:
 
 def written_ids(eqn: JaxprEqn, operands: Sequence[Array]) -> Array:
     """Return the row numbers that `eqn` is given, as a vector, whether in range or not."""
-    gather, indices = _as_gather(eqn, operands)
+    gather, indices = as_gather(eqn, operands)
     return indices[..., gather.row_component].ravel()
 
 
 def row_ids(eqn: JaxprEqn, operands: Sequence[Array]) -> Array:
     """Return the rows that `eqn` reads, as a vector. An id that is an error stays past the end."""
-    gather, _ = _as_gather(eqn, operands)
+    gather, _ = as_gather(eqn, operands)
     table = _aval(eqn.invars[0])
     ids = written_ids(eqn, operands)
     fills = gather.mode is _Mode.FILL_OR_DROP
@@ -180,7 +185,7 @@ class InOrder:
 
 def read_rows(eqn: JaxprEqn, buffer: Array, operands: Sequence[Array], positions: Array | InOrder) -> Array:
     """Return the result of `eqn`, given where each of its `row_ids` lies in `buffer`."""
-    gather, indices = _as_gather(eqn, operands)
+    gather, indices = as_gather(eqn, operands)
     table = _aval(eqn.invars[0])
     if isinstance(positions, InOrder):
         if _takes_whole_rows(gather, table, indices.ndim - 1):

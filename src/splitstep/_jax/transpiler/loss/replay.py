@@ -5,13 +5,14 @@ slots and ids come out through them; a loop scans over its slots and stacks what
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from itertools import islice
-from typing import Any, final
+from typing import Any, NamedTuple, final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Primitive, primitives
@@ -21,6 +22,7 @@ from splitstep._jax.transpiler.loss.reads import (
     NO_ROW,
     InOrder,
     apply_to_rows,
+    keyed_indices_p,
     read_rows,
     row_ids,
     signed,
@@ -38,6 +40,13 @@ _LAYOUTS = {primitives.broadcast_in_dim_p, primitives.concatenate_p, primitives.
 _skipped_p = Primitive("skipped_effect")
 _skipped_p.multiple_results = True
 _skipped_p.def_abstract_eval(lambda marker, *, avals: avals)
+
+
+class _KeyedIndices(NamedTuple):
+    """The operands of `keyed_indices_p`, on their way to its gather."""
+
+    indices: Array
+    keys: Array
 
 
 class _Replay(ABC):
@@ -125,13 +134,16 @@ class _Replay(ABC):
 class CollectIds(_Replay):
     """A replay that gives each look-up's ids. It leaves effects out; their results depend on `marker`."""
 
-    def __init__(self, marker: Array) -> None:
+    def __init__(self, marker: Array, keyed: Collection[int]) -> None:
         self._marker = marker
+        self._keyed = keyed
         # Even with 64-bit types on, indexing truncates ids to int32 as it lays them out for a gather.
         # By `id` of such a value: itself, to keep that `id` taken, and what it would be in 64 bits.
         self._truncated: dict[int, tuple[Array, Array]] = {}
 
     def look_up(self, eqn: JaxprEqn, args: list[Array], slot: None) -> _Result:
+        if isinstance(args[-1], _KeyedIndices):
+            return bind(eqn, [args[0], args[1].indices]), [args[1].keys]
         ids = row_ids(eqn, args[1:])
         if any(id(arg) in self._truncated for arg in args):
             written = written_ids(eqn, self._in_full(args[1:]))
@@ -142,6 +154,10 @@ class CollectIds(_Replay):
         return bind(eqn, args)
 
     def other(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
+        if eqn.primitive is keyed_indices_p:
+            return [_KeyedIndices(*args)]
+        if args and isinstance(args[-1], _KeyedIndices):  # Its table has turned out dense, and is refused.
+            args = [args[0], args[1].indices]
         if eqn.effects:
             return list(_skipped_p.bind(self._marker, avals=tuple(var.aval for var in eqn.outvars)))
         results = bind(eqn, args)
@@ -159,6 +175,8 @@ class CollectIds(_Replay):
         return [signed(self._truncated.get(id(value), (value, value))[1]) for value in values]
 
     def not_reached(self, site: LookupSite) -> Array:
+        if site.leaf in self._keyed:
+            return jnp.full((*site.shape, 3), NO_ROW, np.int32)
         return jnp.full(site.shape, NO_ROW, int)
 
 
@@ -173,7 +191,7 @@ class OnRows(_Replay):
         return [apply_to_rows(eqn, args[0])]
 
     def other(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
-        return bind(eqn, args)
+        return args[:1] if eqn.primitive is keyed_indices_p else bind(eqn, args)
 
     def not_reached(self, site: LookupSite) -> None:
         return None

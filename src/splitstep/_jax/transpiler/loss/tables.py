@@ -77,7 +77,7 @@ class Lookups:
 
         An id is the row read, after wrapping and clipping, or -1 where none is read. It stays past the
         end only if the look-up did not say what that means, and below -1 only if JAX would truncate it.
-        `fixed` holds the `id_leaves`, whole.
+        `fixed` holds the `id_leaves`, whole. For a keyed table, an id is a row as in `keyed_indices_p`.
         """
         known = dict(enumerate(inputs, len(self._params))) | dict(fixed or {})
         return evaluate(self._id_program.jaxpr, [known[number] for number in self._id_program.arguments])
@@ -127,6 +127,7 @@ def trace_lookups(
     debug_info: DebugInfo | None = None,
     differentiated: bool = True,
     states: int = 0,
+    keyed: Collection[int] = (),
 ) -> Lookups:
     """Trace `fn(params, inputs)` once, abstractly, and split it at its look-ups.
 
@@ -148,7 +149,7 @@ def trace_lookups(
     candidates = [number for number in program.arguments if number < len(params) and number not in dense]
 
     # 3. Keep those whose ids can be computed first.
-    all_ids = _trace_ids(program, candidates)
+    all_ids = _trace_ids(program, candidates, keyed)
     needs = {}
     for leaf, live in zip(candidates, inputs_needed(all_ids.jaxpr.jaxpr), strict=True):
         needs[leaf] = [all_ids.arguments[number] for number in live]
@@ -161,7 +162,7 @@ def trace_lookups(
     outputs = {output: leaf for output, leaf in enumerate(candidates) if leaf not in dense}
     id_jaxpr, live = prune(all_ids.jaxpr, outputs)
     tables = tuple(
-        TableUse(leaf, ids.size, tuple(n - len(params) for n in needs[leaf] if n >= len(params)))
+        TableUse(leaf, ids.shape[0], tuple(n - len(params) for n in needs[leaf] if n >= len(params)))
         for leaf, ids in zip(outputs.values(), id_jaxpr.out_avals, strict=True)
     )
     looked_up = find_look_ups(program.jaxpr.jaxpr, program.arguments, dense)
@@ -206,18 +207,18 @@ def _used_whole(
 _EFFECTS = -1
 
 
-def _trace_ids(program: _PrunedJaxpr, candidates: Sequence[int]) -> _PrunedJaxpr:
+def _trace_ids(program: _PrunedJaxpr, candidates: Sequence[int], keyed: Collection[int]) -> _PrunedJaxpr:
     """Return the program that gives each candidate's ids, from whatever they depend on."""
     route = program.follow(set(candidates), RouteFinder(enter_effects=True))
 
     def ids(marker: Array, *arguments: Array) -> list[Array]:
         if not candidates:
             return []
-        _, given = CollectIds(marker)(route, arguments, [None] * len(route.sites))
+        _, given = CollectIds(marker, keyed)(route, arguments, [None] * len(route.sites))
         parts: dict[int, list[Array]] = {leaf: [] for leaf in candidates}
         for site, part in zip(route.sites, given, strict=True):
-            parts[site.leaf].append(part)
-        return [jnp.concatenate(part, axis=None) for part in parts.values()]
+            parts[site.leaf].append(part.reshape(math.prod(site.shape), *part.shape[len(site.shape) :]))
+        return [jnp.concatenate(part) for part in parts.values()]
 
     jaxpr, live = prune(jax.make_jaxpr(ids)(0, *program.jaxpr.in_avals))
     arguments = [_EFFECTS, *program.arguments]

@@ -57,6 +57,12 @@ def over_rows_present(update: UpdateGraph, rows: RowFlow, moving: Collection[int
     return UpdateEvaluator(update, rows, nodes, counts)
 
 
+def averaged(evaluator: UpdateEvaluator) -> frozenset[int]:
+    """The params over whose rows the update takes a mean."""
+    nodes, rows = evaluator.update.graph.nodes, evaluator.rows
+    return frozenset(param for value in rows.live if (param := _mean_over(nodes, rows, value)) is not None)
+
+
 def _mean(all_rows: int, total: Array, terms: Array, count: Array) -> Array:
     share = jnp.maximum(count, 1).astype(partials.wide(total.dtype)) / float(all_rows)
     return jnp.where(count == all_rows, total / terms, total / (terms * share)).astype(total.dtype)

@@ -98,7 +98,12 @@ def emit_update(model: Model, layout: Layout, shard: int, dense: Collection[int]
         for param in held
         if (param not in dense or param in model.frozen) and (table := model.lowered(param))
     }
-    by_rows = frozenset(p for p in held if p not in lowered and p not in dense and model.updated_by_rows(p))
+    # A keyed table grows, so XLA takes it by rows even if it must take them all.
+    by_rows = frozenset(
+        p
+        for p in held
+        if p not in lowered and p not in dense and (model.updated_by_rows(p) or p in model.keyed)
+    )
     found = model.split.schedule(layout.held).stages(shard, set(held) - by_rows, lowered)
     rows_of = {param: param for param in found.params if model.divisible(param)}
     for index in found.state:

@@ -8,7 +8,7 @@ from jax import lax
 
 from splitstep._jax.transpiler.leaves import PyTree, TreeSpec, take_apart
 from splitstep._jax.transpiler.optimizer.evaluation import UpdateEvaluator
-from splitstep._jax.transpiler.optimizer.lazy_rows import over_rows_present
+from splitstep._jax.transpiler.optimizer.lazy_rows import averaged, over_rows_present
 from splitstep._jax.transpiler.optimizer.lowering import LoweredTable, Lowering
 from splitstep._jax.transpiler.optimizer.rows import find_rows
 from splitstep._jax.transpiler.optimizer.stages import Schedule
@@ -28,6 +28,7 @@ class OptimizerSplit:
         homes: Where each leaf of `state` lives.
         whole: The params that cannot be cut by rows, and why.
         moves_untouched: The params, whole ones too, that need all their rows for an exact update, and why.
+        counts_untouched: The params of which it takes a statistic that rows with no gradient count in.
         frozen: The params that never change, and whose gradient nothing reads.
         guessed_args: Whether `update` requires keywords of which no example was given.
     """
@@ -44,6 +45,9 @@ class OptimizerSplit:
         self.homes: tuple[Home, ...] = evaluator.rows.homes
         self.whole: Mapping[int, str] = evaluator.rows.whole
         self.moves_untouched: Mapping[int, str] = untouched.moving
+        self.counts_untouched: frozenset[int] = averaged(evaluator) | {
+            evaluator.rows.reductions[value][0].param for value in untouched.counted_in
+        }
         self.frozen: frozenset[int] = untouched.frozen
         self.guessed_args = guessed_args
         self._optimizer = optimizer

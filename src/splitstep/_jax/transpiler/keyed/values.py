@@ -1,0 +1,166 @@
+"""`Keys`: a traced integer array with the 64-bit keys that it stands for, and the operations on it."""
+
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn
+
+from splitstep._jax.transpiler.jaxprs import bind
+from splitstep._spec.arrays import Array
+
+# The bits of `Keys.flags`.
+PADDING = 1  # It pads a `Ragged`, and is no key.
+ROUNDED = 2  # It was a float too large for every integer near it to be one.
+CAPTURED = 4  # It is from an array that the function closes over, which JAX has narrowed or wrapped unseen.
+
+_FIRST, _ALL = slice(1), slice(None)
+# The primitives that only move elements, and which of their operands they move.
+MOVES: Mapping[str, slice] = {
+    "broadcast_in_dim": _FIRST,
+    "concatenate": _ALL,
+    "copy": _FIRST,
+    "device_put": _ALL,
+    "dynamic_slice": _FIRST,
+    "dynamic_update_slice": slice(2),
+    "gather": _FIRST,
+    "name": _FIRST,
+    "pad": _ALL,
+    "reshape": _FIRST,
+    "reshard": _FIRST,
+    "rev": _FIRST,
+    "scatter": slice(0, 3, 2),
+    "select_n": slice(1, None),
+    "sharding_constraint": _FIRST,
+    "slice": _FIRST,
+    "split": _FIRST,
+    "squeeze": _FIRST,
+    "stack": _ALL,
+    "stop_gradient": _FIRST,
+    "tile": _FIRST,
+    "transpose": _FIRST,
+    "unstack": _FIRST,
+}
+COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "min", "max")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, eq=False)
+class Keys:
+    """An integer array as JAX computes it, and the int32 halves of the keys that a look-up takes it for."""
+
+    array: Array
+    low: Array
+    high: Array
+    flags: Array | None = None
+    # It comes from a 64-bit input that JAX has narrowed, so `array` is wrong wherever the key does not fit.
+    narrowed: bool = field(default=False, metadata={"static": True})
+    # Indexing has cast or wrapped it, so that only a look-up may take `array` for these keys.
+    index: bool = field(default=False, metadata={"static": True})
+
+    @property
+    def overflows(self) -> Array:
+        """Where the key does not fit in 32 bits."""
+        return self.high != _extension(self.low, self.array.dtype)
+
+    @property
+    def kind(self) -> tuple[bool, bool, bool]:
+        return self.narrowed, self.index, self.flags is not None
+
+    def flags_or_zeros(self) -> Array:
+        return jnp.zeros_like(self.low) if self.flags is None else self.flags
+
+
+def as_keys(value: Keys | Array) -> Keys:
+    """Return an integer array as the keys that it spells."""
+    if isinstance(value, Keys):
+        return value
+    array = jnp.asarray(value)
+    low = lax.convert_element_type(array, np.int32)
+    if array.dtype.itemsize == 8:
+        return Keys(array, low, lax.convert_element_type(array >> 32, np.int32))
+    return Keys(array, low, _extension(low, array.dtype))
+
+
+def of_kinds(value: Keys | Array, others: Sequence[Keys | Array]) -> Keys | Array:
+    """Return `value` in a form that `others` fit too, as branches and a loop's turns require."""
+    kinds = [each.kind for each in (value, *others) if isinstance(each, Keys)]
+    if not kinds:
+        return value
+    narrowed, index, flagged = map(any, zip(*kinds, strict=True))
+    keys = as_keys(value)
+    return replace(keys, flags=keys.flags_or_zeros() if flagged else None, narrowed=narrowed, index=index)
+
+
+def move(eqn: JaxprEqn, operands: Sequence[Any]) -> list[Keys]:
+    """Run one of the `MOVES` on every part of its operands. Those that it does not move are plain arrays."""
+    moved = MOVES[eqn.primitive.name]
+    sources = [as_keys(operand) for operand in operands[moved]]
+    narrowed, index, flagged = map(any, zip(*(source.kind for source in sources), strict=True))
+
+    def run(parts: list[Array], **changed: Any) -> list[Array]:
+        args = list(operands)
+        args[moved] = parts
+        return bind(eqn, args, **changed)
+
+    fills: list[dict[str, int]] = [{}] * 3
+    if (fill := eqn.params.get("fill_value")) is not None:
+        low, high = np.array([int(fill) % 2**64], "<u8").view("<i4").tolist()
+        fills = [{"fill_value": half} for half in (low, high, 0)]
+    arrays = run([source.array for source in sources])
+    lows = run([source.low for source in sources], **fills[0])
+    highs = run([source.high for source in sources], **fills[1])
+    flags = (
+        run([source.flags_or_zeros() for source in sources], **fills[2]) if flagged else [None] * len(lows)
+    )
+    return [Keys(*parts, narrowed, index) for parts in zip(arrays, lows, highs, flags, strict=True)]
+
+
+def compare(name: str, first: Keys, second: Keys) -> Keys | Array:
+    """Run one of the `COMPARISONS` on all 64 bits."""
+    same_high = first.high == second.high
+    equal = same_high & (first.low == second.low)
+    # Only the high half has a sign.
+    high_less = first.high.astype(first.array.dtype) < second.high.astype(first.array.dtype)
+    less = high_less | (same_high & (first.low.astype(np.uint32) < second.low.astype(np.uint32)))
+    if name in ("min", "max"):
+        take_first = less if name == "min" else ~less
+        pair = of_kinds(first, [second]), of_kinds(second, [first])
+        return jax.tree.map(functools.partial(jnp.where, take_first), *pair)
+    results = {"eq": equal, "lt": less, "le": less | equal}
+    return results[name] if name in results else ~results[{"ne": "eq", "ge": "lt", "gt": "le"}[name]]
+
+
+def from_float(result: Array, floats: Array) -> Keys:
+    """Return the result of casting `floats` to integers, flagged where a key may have been rounded."""
+    exact_below = floats.dtype.type(2 ** (jnp.finfo(floats.dtype).nmant + 1))
+    return replace(as_keys(result), flags=(jnp.abs(floats) >= exact_below).astype(np.int32) * ROUNDED)
+
+
+def captured(constant: Any) -> Any:
+    """Return a constant of a jaxpr, flagged if it is an array of integers."""
+    if not (getattr(constant, "shape", ()) and jnp.issubdtype(constant.dtype, jnp.integer)):
+        return constant
+    return replace(as_keys(constant), flags=jnp.full(constant.shape, CAPTURED, np.int32))
+
+
+def with_flags_of(result: Array, operands: Sequence[Any]) -> Keys | Array:
+    """Return the result of an element-wise operation, with the flags of its operands."""
+    flags = [each.flags for each in operands if isinstance(each, Keys) and each.flags is not None]
+    if not flags:
+        return result
+    joined = functools.reduce(operator.or_, flags)
+    if sum(isinstance(each, Keys) or np.ndim(each) > 0 for each in operands) > 1:
+        joined &= ~CAPTURED  # Constants such as offsets are no keys.
+    return replace(as_keys(result), flags=jnp.broadcast_to(joined, result.shape))
+
+
+def _extension(low: Array, dtype: Any) -> Array:
+    """Return the high half of a key that fits in 32 bits."""
+    return low >> 31 if jnp.issubdtype(dtype, jnp.signedinteger) else jnp.zeros_like(low)
