@@ -9,7 +9,7 @@ BUILD = pyproject.toml CMakeLists.txt $(CPP)
 # Few of the installed modules are ever imported, so they are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test lint bench fuzz sanitize aarch64
+.PHONY: demo quick test lint docs bench fuzz sanitize aarch64
 
 demo: $(VENV)/.examples
 	$(BIN)/splitstep run --trainers 2 --servers 2 examples/movielens.py
@@ -27,6 +27,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build
 
 # Compares the C++ kernels with NumPy on random cases.
 FUZZ_SECONDS ?= 60

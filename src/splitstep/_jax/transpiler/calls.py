@@ -142,6 +142,7 @@ def _with_dicts(tree: PyTree) -> PyTree:
 
 
 def _with_padded_bags(tree: PyTree) -> PyTree:
+    treedef: Any
     leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_ragged)
     padded = iter(pad_together(list(filter(_is_ragged, leaves))))
     return treedef.unflatten([next(padded) if _is_ragged(leaf) else leaf for leaf in leaves])

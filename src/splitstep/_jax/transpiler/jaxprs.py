@@ -100,7 +100,8 @@ def source_line(equations: Sequence[JaxprEqn]) -> SourceLine | None:
 
 def _traced_lines(eqn: JaxprEqn) -> Iterator[SourceLine]:
     """Yield the frames between an equation and the start of its trace, innermost first, without JAX's."""
-    for frame in eqn.source_info.traceback.frames if eqn.source_info.traceback else ():
+    traceback: Any = eqn.source_info.traceback
+    for frame in traceback.frames if traceback else ():
         if frame.file_name.startswith(_TRANSPILER):
             return
         if not frame.file_name.startswith((_JAX, _SPLITSTEP)):
