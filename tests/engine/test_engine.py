@@ -1,6 +1,5 @@
 """The engine under a NumPy front end, on a network that delays, repeats and reorders."""
 
-import gc
 import itertools
 import threading
 import time
@@ -168,8 +167,9 @@ def test_servers_free_a_model_that_every_trainer_has_dropped():
         return current_context().transport.call("server-0", request, 60)
 
     def script(job):
-        NumpyTrainer(ss.Servers()).engine.close()
-        gc.collect()
+        first = NumpyTrainer(ss.Servers())
+        first.engine.close()
+        del first.engine  # It has the front end, so this breaks a cycle.
         kept = NumpyTrainer(ss.Servers())
         wait_until(lambda: models_on_server() == [kept.engine.number])
 

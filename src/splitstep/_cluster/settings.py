@@ -22,10 +22,13 @@ class Settings:
     index: int = 0
     trainers: int = 1
     servers: int = 0
-    master: str = ""  # host:port, where trainer 0 listens
+    master: str = ""  # host:port, where trainer 0 listens, or if `replaceable` the coordinator
     secret: str = field(default="", repr=False)
     verify: int = 0
     trace: bool = False
+    replaceable: bool = False  # Whether the launcher starts a new process in place of a lost one.
+    copies: int = 1  # How many servers hold each shard.
+    incarnation: int = 0  # How many processes have had this one's name before it.
 
     @property
     def name(self) -> str:
@@ -41,8 +44,8 @@ class Settings:
 
     @property
     def has_coordinator(self) -> bool:
-        """Whether the coordinator is a process of its own. A lone trainer holds it itself."""
-        return self.trainers > 1
+        """Whether the coordinator is a process of its own. A lone trainer that must last holds it itself."""
+        return self.trainers > 1 or self.replaceable
 
     @property
     def processes(self) -> int:
@@ -59,6 +62,9 @@ class Settings:
             "SPLITSTEP_SECRET": self.secret,
             "SPLITSTEP_VERIFY": str(self.verify),
             "SPLITSTEP_TRACE": str(int(self.trace)),
+            "SPLITSTEP_REPLACEABLE": str(int(self.replaceable)),
+            "SPLITSTEP_COPIES": str(self.copies),
+            "SPLITSTEP_INCARNATION": str(self.incarnation),
         }
 
     @classmethod
@@ -72,4 +78,7 @@ class Settings:
             secret=os.environ["SPLITSTEP_SECRET"],
             verify=int(os.environ["SPLITSTEP_VERIFY"]),
             trace=os.environ["SPLITSTEP_TRACE"] == "1",
+            replaceable=os.environ["SPLITSTEP_REPLACEABLE"] == "1",
+            copies=int(os.environ["SPLITSTEP_COPIES"]),
+            incarnation=int(os.environ["SPLITSTEP_INCARNATION"]),
         )
