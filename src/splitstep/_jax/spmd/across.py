@@ -1,7 +1,7 @@
 """Runs a mapped program whose replicas lie on several trainers.
 
 Gloo and NCCL check nothing: different shapes hang and different dtypes give garbage. So every call
-starts with a roll call, in which the trainers compare digests of their programs.
+starts with a barrier, at which the trainers compare digests of their programs.
 """
 
 import contextlib
@@ -22,16 +22,16 @@ from splitstep._cluster.settings import trainer_name
 from splitstep._jax.spmd.deadline import within
 from splitstep._jax.spmd.devices import along
 from splitstep._jax.spmd.packing import replica_shape
-from splitstep._jax.spmd.program import Program, resized
-from splitstep._jax.spmd.results import Result
+from splitstep._jax.spmd.program import ReplicatedProgram, resized
+from splitstep._jax.spmd.results import FlatResult
 
 _TIMEOUT_VARIABLE = "SPLITSTEP_PMAP_TIMEOUT"
 
 
-class Across:
-    """A Program that takes and returns this trainer's part of each array."""
+class CrossTrainerProgram:
+    """A `pmap` program on several trainers, which takes and returns this trainer's part of each array."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: ReplicatedProgram) -> None:
         mesh = program.mesh
         if len({device.process_index for device in mesh.devices.flat}) != current_context().settings.trainers:
             raise ValueError(
@@ -59,7 +59,7 @@ class Across:
         inputs = [
             _reframed(part, to.shape, to.sharding) for part, to in zip(parts, program.types, strict=True)
         ]
-        if self._compiled is None:  # Before the roll call, so that nobody waits inside a collective for it.
+        if self._compiled is None:  # Before the barrier, so that nobody waits inside a collective for it.
             traced = program.jitted.trace(*inputs)
             self._facts = list(self._describe(traced.jaxpr))
             self._digest = hashlib.sha256("\n".join(self._facts).encode()).digest()
@@ -74,7 +74,7 @@ class Across:
             return result
 
         result = within(timeout, f"pmap({program.name})", work)
-        return Result([self._own_part(array) for array in result.arrays], result.template).whole()
+        return FlatResult([self._own_part(array) for array in result.arrays], result.template).whole()
 
     def _own_part(self, array: jax.Array) -> jax.Array:
         block = array.sharding.shard_shape(array.shape)
@@ -83,7 +83,7 @@ class Across:
         return _reframed(array, shape, NamedSharding(self._local_mesh, along(axis, self._local_mesh)))
 
     def _describe(self, traced: core.ClosedJaxpr) -> Iterator[str]:
-        """What must be the same on every trainer, as phrases for an error."""
+        """Yield what must be the same on every trainer, as phrases for an error."""
         program = self._program
         yield f"runs pmap({program.name})"
         yield f"uses devices {[device.id for device in program.mesh.devices.flat]}"
@@ -114,7 +114,7 @@ class Across:
 
 
 def _reframed(array: jax.Array, shape: Sequence[int], sharding: Any) -> jax.Array:
-    """The same buffers on this trainer's devices, as parts of another array."""
+    """Return the same buffers on this trainer's devices, as parts of another array."""
     buffers = [shard.data for shard in array.addressable_shards]
     return jax.make_array_from_single_device_arrays(tuple(shape), sharding, buffers)
 
@@ -124,7 +124,7 @@ def _type(dtype: Any, shape: Sequence[int]) -> str:
 
 
 def _collectives(jaxpr: core.Jaxpr) -> Iterator[str]:
-    """These can differ though the arguments agree, through static values and closures."""
+    """Describe a jaxpr's collectives, which static values and closures can make differ between trainers."""
     for equation in jaxpr.eqns:
         inner = [fact for body in core.jaxprs_in_params(equation.params) for fact in _collectives(body)]
         if inner and equation.primitive.name == "scan":

@@ -17,7 +17,7 @@ ARRAYS = (jax.Array, np.ndarray, np.generic)
 NUMBERS = (int, float, complex)
 
 
-class Static(NamedTuple):
+class StaticLeaf(NamedTuple):
     """A leaf that is not traced. Its type is kept because 1, 1.0 and True are equal."""
 
     type: type
@@ -25,15 +25,15 @@ class Static(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Whole:
-    """Makes one static leaf of any value, even a pytree."""
+class StaticValue:
+    """A wrapper that makes one static leaf of any value, even a pytree."""
 
     value: Any
 
 
 @dataclasses.dataclass(frozen=True)
-class Argument:
-    """A traced leaf."""
+class TracedLeaf:
+    """An argument's leaf that is traced, without its value."""
 
     position: int  # Among all the leaves of (args, kwargs).
     shape: tuple[int, ...]
@@ -49,7 +49,7 @@ class Signature:
 
     tree: Any
     statics: tuple[Any, ...]  # By position; None where the leaf is traced.
-    arguments: tuple[Argument, ...]
+    arguments: tuple[TracedLeaf, ...]
     parameters: tuple[str, ...]  # The function's names for its positional arguments.
 
     def fill(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -60,7 +60,7 @@ class Signature:
         return args, kwargs
 
     def paths(self) -> list[str]:
-        """By position, what the user calls each leaf, such as `batch['x']`."""
+        """Return, by position, what the user calls each leaf, such as `batch['x']`."""
         paths = []
         for (_, first, *rest), _ in jax.tree.leaves_with_path(self.tree.unflatten(range(len(self.statics)))):
             if isinstance(first, jax.tree_util.DictKey):
@@ -72,9 +72,9 @@ class Signature:
             paths.append(name + jax.tree_util.keystr(tuple(rest)))
         return paths
 
-    def mapped_size(self, caller: str) -> tuple[int, Argument]:
-        """The one size of the mapped axes, and the first leaf that has it."""
-        sizes: dict[int, Argument] = {}
+    def mapped_size(self, caller: str) -> tuple[int, TracedLeaf]:
+        """Return the one size of the mapped axes, and the first leaf that has it."""
+        sizes: dict[int, TracedLeaf] = {}
         for argument in self.arguments:
             if argument.axis is not None:
                 sizes.setdefault(argument.shape[argument.axis], argument)
@@ -91,7 +91,7 @@ class Signature:
 
 
 def kinds_of(leaves: Sequence[Any], traced_numbers: tuple[type, ...]) -> tuple[Hashable, ...]:
-    """With the tree, these decide a call's signature. This runs for every leaf of every call."""
+    """Return a key for each leaf's type. With the tree they find a program, so every call runs this."""
     array, ndarray = ArrayImpl, np.ndarray
     return tuple(
         [
@@ -106,22 +106,22 @@ def kinds_of(leaves: Sequence[Any], traced_numbers: tuple[type, ...]) -> tuple[H
 
 
 def _kind(leaf: Any, traced_numbers: tuple[type, ...]) -> Any:
-    if isinstance(leaf, Whole):
-        return Static(type(leaf.value), leaf.value)
+    if isinstance(leaf, StaticValue):
+        return StaticLeaf(type(leaf.value), leaf.value)
     if isinstance(leaf, jax.core.Tracer):
         return jax.core.Tracer, jax.typeof(leaf)
     if isinstance(leaf, (jax.Array, jax.ShapeDtypeStruct)):
         return jax.typeof(leaf)
     if isinstance(leaf, ARRAYS) and not isinstance(leaf, str):
         return type(leaf), leaf.shape, leaf.dtype
-    return type(leaf) if type(leaf) in traced_numbers else Static(type(leaf), leaf)
+    return type(leaf) if type(leaf) in traced_numbers else StaticLeaf(type(leaf), leaf)
 
 
 def signature_of(
     fn: Callable[..., Any], tree: Any, leaves: Sequence[Any], kinds: Sequence[Hashable], in_axes: Any
 ) -> Signature:
-    """Checks the leaves of (args, kwargs) and gives each its axis. Scalars have none, and are shared."""
-    statics = tuple(kind.value if isinstance(kind, Static) else None for kind in kinds)
+    """Check the leaves of (args, kwargs) and give each its axis. Scalars have none, and are shared."""
+    statics = tuple(kind.value if isinstance(kind, StaticLeaf) else None for kind in kinds)
     signature = Signature(tree, statics, (), _parameters(fn))
     args, kwargs = tree.unflatten(range(len(leaves)))
     axes = broadcast_axes("in_axes", tuple(in_axes) if isinstance(in_axes, list) else in_axes, args)
@@ -129,20 +129,20 @@ def signature_of(
     arguments = []
     for position, (leaf, kind, axis) in enumerate(zip(leaves, kinds, axes, strict=True)):
         try:
-            if isinstance(kind, Static):
+            if isinstance(kind, StaticLeaf):
                 hash(leaf)
                 continue
             aval = jax.typeof(leaf)
         except (TypeError, ValueError, OverflowError) as error:
             problem = (
-                "is static, so must be hashable" if isinstance(kind, Static) else "cannot be a JAX array"
+                "is static, so must be hashable" if isinstance(kind, StaticLeaf) else "cannot be a JAX array"
             )
             raise TypeError(f"{signature.paths()[position]} {problem}: {error}") from error
         if axis is not None and aval.ndim and not -aval.ndim <= axis < aval.ndim:
             raise ValueError(f"{signature.paths()[position]} has shape {aval.shape}, and so no axis {axis}.")
         axis = axis % aval.ndim if axis is not None and aval.ndim else None
         on_host = not isinstance(leaf, (jax.Array, jax.ShapeDtypeStruct))
-        arguments.append(Argument(position, aval.shape, aval.dtype, aval.weak_type, on_host, axis))
+        arguments.append(TracedLeaf(position, aval.shape, aval.dtype, aval.weak_type, on_host, axis))
     return dataclasses.replace(signature, arguments=tuple(arguments))
 
 
@@ -155,7 +155,7 @@ def _parameters(fn: Callable[..., Any]) -> tuple[str, ...]:
 
 
 def flatten_axes(name: str, axes: Any) -> tuple[Any, tuple[int | None, ...]]:
-    """A checked, hashable form of in_axes or out_axes."""
+    """Return a checked, hashable form of in_axes or out_axes."""
     leaves, tree = jax.tree.flatten(axes, is_leaf=lambda axis: axis is None)
     if not all(axis is None or type(axis) is int for axis in leaves):
         raise TypeError(f"{name} must be an int, None, or a pytree of those, but is {axes!r}.")
@@ -163,7 +163,7 @@ def flatten_axes(name: str, axes: Any) -> tuple[Any, tuple[int | None, ...]]:
 
 
 def broadcast_axes(name: str, axes: Any, tree: Any) -> list[int | None]:
-    """One axis for each leaf of `tree`."""
+    """Return one axis for each leaf of `tree`, of which `axes` is a prefix."""
     prefix, leaves = flatten_axes(name, axes)
     try:
         subtrees = prefix.flatten_up_to(tree)

@@ -9,10 +9,10 @@ T = TypeVar("T")
 _MAX_PROGRAMS = 256  # For one function. Past it, the oldest is compiled anew when it is next needed.
 
 
-class Programs(Generic[T]):
+class ProgramCache(Generic[T]):
     """The programs of one function. It is shared by the function's wrappers, and ends with the function."""
 
-    _by_function: ClassVar[dict[int, "Programs[Any]"]] = {}
+    _by_function: ClassVar[dict[int, "ProgramCache[Any]"]] = {}
 
     def __init__(self, function: Callable[[], Any]) -> None:
         self.function = function  # Programs call this, since holding the function would keep it alive.
@@ -20,7 +20,7 @@ class Programs(Generic[T]):
         self._lock = threading.Lock()
 
     @classmethod
-    def of(cls, fn: Callable[..., Any]) -> "Programs[Any]":
+    def of(cls, fn: Callable[..., Any]) -> "ProgramCache[Any]":
         if not callable(fn):
             raise TypeError(f"Expected a function, but got {fn!r:.100}.")
         if id(fn) not in cls._by_function:

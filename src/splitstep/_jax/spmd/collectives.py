@@ -28,7 +28,7 @@ _SMALL_BYTES = 1 << 16  # Below this, copying an array costs less than a round o
 def all_reduce(
     name: str, arrays: Sequence[jax.Array | NDArray[Any]], timeout: float | None, *, scale: float = 1.0
 ) -> list[jax.Array]:
-    """The sums over the trainers, on the first local device, with the same bits on every trainer.
+    """Sum arrays over the trainers. Each gets the same bits, on its first local device.
 
     The arrays may be donated. Floats narrower than float32 are summed in float32. This trainer's
     floats are multiplied by `scale` first, or dropped if it is 0. `name` is the user's function's.
@@ -51,7 +51,7 @@ def all_reduce(
 
 @functools.cache
 def trainer_mesh() -> Mesh:
-    """The first device of each trainer."""
+    """Return a mesh of the first device of each trainer."""
     return mesh_of([jax.local_devices(process)[0] for process in range(jax.process_count())], _AXIS)
 
 

@@ -23,7 +23,9 @@ T = TypeVar("T")
 _ANSWER_SECONDS = 1.0  # For a live trainer to answer a question, and for RPC to notice a dead one.
 
 
-class _Runner:
+class _CollectiveThread:
+    """The thread that runs this process's collectives, one at a time."""
+
     def __init__(self) -> None:
         self.entered = 0
         self.busy = False
@@ -77,7 +79,7 @@ class _Runner:
             outcome.set_result(result)
 
     def _overdue(self, what: str, timeout: float | None) -> JobError:
-        """Names the trainers that do not answer or have not come; failing that, all the others."""
+        """Name the trainers that do not answer or have not come; failing that, all the others."""
         context = current_context()
         others = [trainer_name(i) for i in range(context.settings.trainers) if i != context.settings.index]
         answers = [context.transport.send(name, _QUESTION, _ANSWER_SECONDS) for name in others]
@@ -93,13 +95,13 @@ class _Runner:
         return late(absent or others, what, timeout)
 
 
-_runner: _Runner | None = None
+_runner: _CollectiveThread | None = None
 
 
 def within(timeout: float | None, what: str, work: Callable[[], T]) -> T:
-    """Returns `work()`, which every trainer runs now, or raises a JobError that names who did not."""
+    """Return `work()`, which every trainer runs now, or raise a JobError that names who did not."""
     global _runner
-    _runner = _runner or _Runner()
+    _runner = _runner or _CollectiveThread()
     return _runner.run(work, what, timeout)
 
 

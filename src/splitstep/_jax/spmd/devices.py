@@ -21,12 +21,12 @@ class Replicas:
 
 
 def replicas() -> Replicas:
-    """The counts of replicas on this trainer and in the whole job."""
+    """Return the counts of replicas on this trainer and in the whole job."""
     return Replicas(local=jax.local_device_count(), total=jax.device_count())
 
 
 def host_device() -> Device:
-    """The CPU, where programs on whole tables run even if there is a GPU."""
+    """Return the CPU, where programs on whole tables run even if there is a GPU."""
     try:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError as error:
@@ -50,17 +50,17 @@ def checked_devices(devices: Sequence[Device]) -> tuple[Device, ...]:
 
 
 def local_mesh(devices: Sequence[Device] | None = None) -> Mesh:
-    """One axis over this trainer's devices, along which the compiler divides the work."""
+    """Return a mesh with one axis over this trainer's devices, along which the compiler divides the work."""
     return mesh_of(jax.local_devices() if devices is None else devices, "splitstep_devices")
 
 
 def along(axis: int | None, mesh: Mesh) -> PartitionSpec:
-    """The layout that spreads one axis of an array over the mesh, or none."""
+    """Return the layout that spreads one axis of an array over the mesh, or none."""
     return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, mesh.axis_names[0])
 
 
 def divide(x: jax.Array, mesh: Mesh, axis: int = 0) -> jax.Array:
-    """Inside `jit`: spreads an axis of `x`, of any size, over the mesh. The value is unchanged."""
+    """Spread an axis of `x`, of any size, over the mesh, inside `jit`. The value is unchanged."""
     if mesh.size == 1 or x.ndim == 0 or x.size == 0:
         return x
     divided: jax.Array = jax.lax.with_sharding_constraint(x, NamedSharding(mesh, along(axis, mesh)))

@@ -8,11 +8,11 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from splitstep._jax.spmd.arguments import NUMBERS, Argument, Signature, flatten_axes, kinds_of, signature_of
-from splitstep._jax.spmd.cache import Programs
+from splitstep._jax.spmd.arguments import NUMBERS, Signature, TracedLeaf, flatten_axes, kinds_of, signature_of
+from splitstep._jax.spmd.cache import ProgramCache
 from splitstep._jax.spmd.devices import Device, along, checked_devices, divide, local_mesh
 from splitstep._jax.spmd.partitioning import partitionable
-from splitstep._jax.spmd.results import Result
+from splitstep._jax.spmd.results import FlatResult
 from splitstep._jax.transpiler.naming import name_of, named
 
 _FLOATS = NUMBERS[1:]
@@ -39,10 +39,10 @@ def data_parallel(
 
 
 class DataParallel:
-    """What `data_parallel` returns."""
+    """A function whose work is divided among local devices, as `data_parallel` returns it."""
 
     def __init__(self, fn: Callable[..., Any], in_axes: Any, devices: Sequence[Device] | None) -> None:
-        self._programs: Programs[_Program | None] = Programs.of(fn)
+        self._programs: ProgramCache[_DividedProgram | None] = ProgramCache.of(fn)
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._in_axes = fn, in_axes
         self._devices = None if devices is None else checked_devices(devices)
@@ -61,18 +61,20 @@ class DataParallel:
         return self if instance is None else types.MethodType(self, instance)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        """The program for these arguments, to read."""
+        """Return the program for these arguments, to read."""
         leaves, tree = jax.tree.flatten((args, kwargs))
         program = self._program(tree, leaves)
         return program.jitted.lower(*program.inputs(leaves))
 
-    def _program(self, tree: Any, leaves: list[Any], numbers: tuple[type, ...] = _FLOATS) -> "_Program":
+    def _program(
+        self, tree: Any, leaves: list[Any], numbers: tuple[type, ...] = _FLOATS
+    ) -> "_DividedProgram":
         kinds = kinds_of(leaves, numbers)
 
-        def build() -> _Program | None:
+        def build() -> _DividedProgram | None:
             signature = signature_of(self._fn, tree, leaves, kinds, self._in_axes)
             signature.mapped_size(f"data_parallel({name_of(self._fn)})")
-            program = _Program(self._programs.function, signature, local_mesh(self._devices))
+            program = _DividedProgram(self._programs.function, signature, local_mesh(self._devices))
             if any(type(leaf) in numbers for leaf in leaves):
                 try:
                     program.jitted.trace(*program.inputs(leaves))
@@ -85,16 +87,18 @@ class DataParallel:
         return program or self._program(tree, leaves, ())
 
 
-class _Program:
+class _DividedProgram:
+    """A `data_parallel` function, compiled for one signature."""
+
     def __init__(self, function: Callable[[], Any], signature: Signature, mesh: Mesh) -> None:
-        def run(*values: jax.Array) -> Result:
+        def run(*values: jax.Array) -> FlatResult:
             args, kwargs = signature.fill(
                 [
                     value if argument.axis is None else divide(value, mesh, argument.axis)
                     for argument, value in zip(signature.arguments, values, strict=True)
                 ]
             )
-            return Result.of(function()(*args, **kwargs), traced=(jax.Array,))
+            return FlatResult.of(function()(*args, **kwargs), traced=(jax.Array,))
 
         self.jitted = jax.jit(named(partitionable(run) if mesh.size > 1 else run, name_of(function())))
         self._arguments = signature.arguments
@@ -107,7 +111,7 @@ class _Program:
         return placed
 
 
-def _placement(argument: Argument, mesh: Mesh) -> NamedSharding:
-    """Outside a program, JAX spreads only an axis that divides evenly."""
+def _placement(argument: TracedLeaf, mesh: Mesh) -> NamedSharding:
+    """Return an input's layout. Outside a program, JAX spreads only an axis that divides evenly."""
     even = argument.axis is not None and argument.shape[argument.axis] % mesh.size == 0
     return NamedSharding(mesh, along(argument.axis if even else None, mesh))

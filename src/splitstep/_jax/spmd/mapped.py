@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
-from splitstep._jax.spmd.across import Across
-from splitstep._jax.spmd.arguments import NUMBERS, Whole, flatten_axes, kinds_of, signature_of
-from splitstep._jax.spmd.cache import Programs
+from splitstep._jax.spmd.across import CrossTrainerProgram
+from splitstep._jax.spmd.arguments import NUMBERS, StaticValue, flatten_axes, kinds_of, signature_of
+from splitstep._jax.spmd.cache import ProgramCache
 from splitstep._jax.spmd.devices import Device, checked_devices, mesh_of
-from splitstep._jax.spmd.program import Program
+from splitstep._jax.spmd.program import ReplicatedProgram
 from splitstep._jax.transpiler.naming import name_of
 
 
@@ -24,7 +24,7 @@ def pmap(
     static_broadcasted_argnums: int | Iterable[int] = (),
     donate_argnums: int | Iterable[int] = (),
     devices: Sequence[Device] | None = None,
-) -> "Mapped":
+) -> "PmapFunction":
     """Runs one copy of `fn` on each device of every trainer.
 
     Inputs and outputs have one entry for each local replica. Collectives see all the job's replicas.
@@ -43,11 +43,11 @@ def pmap(
     >>> int(counts[0]) == ss.replicas().total
     True
     """
-    return Mapped(fn, axis_name, in_axes, out_axes, static_broadcasted_argnums, donate_argnums, devices)
+    return PmapFunction(fn, axis_name, in_axes, out_axes, static_broadcasted_argnums, donate_argnums, devices)
 
 
-class Mapped:
-    """What `pmap` returns."""
+class PmapFunction:
+    """A function that runs once on each device, as `pmap` returns it."""
 
     def __init__(
         self,
@@ -59,7 +59,7 @@ class Mapped:
         donated: int | Iterable[int],
         devices: Sequence[Device] | None,
     ) -> None:
-        self._programs: Programs[Program | Across] = Programs.of(fn)
+        self._programs: ProgramCache[ReplicatedProgram | CrossTrainerProgram] = ProgramCache.of(fn)
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._in_axes, self._out_axes = fn, in_axes, out_axes
         self._axis_name = "splitstep_replicas" if axis_name is None else axis_name
@@ -69,7 +69,7 @@ class Mapped:
             raise ValueError(f"Argument {min(both)} cannot be both static and donated.")
         self._devices = None if devices is None else checked_devices(devices)
         axes = flatten_axes("in_axes", in_axes), flatten_axes("out_axes", out_axes)
-        self._options = (Mapped, self._axis_name, axes, self._static, self._donated, self._devices)
+        self._options = (PmapFunction, self._axis_name, axes, self._static, self._donated, self._devices)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         program, leaves = self._find(args, kwargs)
@@ -79,11 +79,13 @@ class Mapped:
         return self if instance is None else types.MethodType(self, instance)
 
     def lower(self, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        """The program for these arguments, to read. Arrays may be given as `jax.ShapeDtypeStruct`s."""
+        """Return the program for these arguments, to read. Arrays may be `jax.ShapeDtypeStruct`s."""
         program, _ = self._find(args, kwargs)
         return program.lower()
 
-    def _find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program | Across, list[Any]]:
+    def _find(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[ReplicatedProgram | CrossTrainerProgram, list[Any]]:
         if outer := jax.sharding.get_abstract_mesh().manual_axes:
             raise NotImplementedError(
                 f"Nested pmap is not supported: pmap({name_of(self._fn)}) was called inside a map over "
@@ -95,7 +97,7 @@ class Mapped:
                 f"by position, but the call has {len(args)} positional arguments."
             )
         if self._static:
-            args = tuple(Whole(arg) if index in self._static else arg for index, arg in enumerate(args))
+            args = tuple(StaticValue(arg) if index in self._static else arg for index, arg in enumerate(args))
         tree: Any
         leaves, tree = jax.tree.flatten((args, kwargs))
         kinds = kinds_of(leaves, NUMBERS)
@@ -103,13 +105,13 @@ class Mapped:
             first = tree.children()[0].num_leaves
             kinds = kinds[:first] + kinds_of(leaves[first:], NUMBERS[1:])
 
-        def build() -> Program | Across:
+        def build() -> ReplicatedProgram | CrossTrainerProgram:
             signature = signature_of(self._fn, tree, leaves, kinds, self._in_axes)
             numbers = tree.unflatten(range(len(leaves)))[0]
             donated = {position for index in self._donated for position in jax.tree.leaves(numbers[index])}
             mesh = mesh_of(self._devices or jax.devices(), self._axis_name)
-            program = Program(self._programs.function, signature, mesh, self._out_axes, donated)
-            return Across(program) if mesh.is_multi_process else program
+            program = ReplicatedProgram(self._programs.function, signature, mesh, self._out_axes, donated)
+            return CrossTrainerProgram(program) if mesh.is_multi_process else program
 
         settings = jax.enable_x64.value, jax.default_matmul_precision.value
         return self._programs.get((self._options, settings, tree, kinds), build), leaves

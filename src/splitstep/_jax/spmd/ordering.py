@@ -19,7 +19,7 @@ _in_order_p.multiple_results = True
 
 
 def run_in_order(jaxpr: core.Jaxpr, consts: Sequence[Any]) -> list[Any]:
-    """Inside `shard_map`: evaluates a jaxpr that has no arguments but its constants."""
+    """Evaluate, inside `shard_map`, a jaxpr with no arguments, and keep its ordered effects in order."""
     if not ordered(jaxpr.effects):
         return jax.core.eval_jaxpr(jaxpr, consts)
     body = jax.make_jaxpr(lambda *values: jax.core.eval_jaxpr(jaxpr, values))(*consts)
@@ -27,7 +27,7 @@ def run_in_order(jaxpr: core.Jaxpr, consts: Sequence[Any]) -> list[Any]:
 
 
 def ordered(effects: core.Effects) -> set[core.Effect]:
-    """Those of `effects` that JAX refuses on several devices."""
+    """Return those of `effects` that JAX refuses on several devices."""
     if not effects:
         return set()
     debug = jax.make_jaxpr(lambda: jax.debug.callback(print, ordered=True))()

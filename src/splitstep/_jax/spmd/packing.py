@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from splitstep._jax.spmd.arguments import Argument
+from splitstep._jax.spmd.arguments import TracedLeaf
 
 _SMALL_BYTES = 1 << 16
 _FEWEST = 8  # Fewer are quicker sent one by one.
@@ -23,7 +23,7 @@ _FEWEST = 8  # Fewer are quicker sent one by one.
 class Pack:
     """Arguments of one dtype, all mapped or all shared, that travel as the columns of one matrix."""
 
-    members: tuple[Argument, ...]
+    members: tuple[TracedLeaf, ...]
 
     @property
     def axis(self) -> int | None:
@@ -34,7 +34,7 @@ class Pack:
         return 1 if self.axis is None else local_replicas, columns
 
     def join(self, leaves: Sequence[Any], local_replicas: int) -> Any:
-        """On the host: a matrix with a row for each replica, or one row for all."""
+        """Join the members on the host, as a matrix with a row for each replica, or one row for all."""
         rows = 1 if self.axis is None else local_replicas
         columns = [
             (np.moveaxis(leaves[m.position], m.axis, 0) if m.axis else leaves[m.position]).reshape(rows, -1)
@@ -43,18 +43,18 @@ class Pack:
         return np.concatenate(columns, axis=1, dtype=self.members[0].dtype)
 
     def split(self, row: jax.Array) -> list[jax.Array]:
-        """In a replica: its part of each member."""
+        """Split a replica's row into its part of each member."""
         shapes = [replica_shape(member) for member in self.members]
         pieces = jax.lax.split(row.ravel(), [math.prod(shape) for shape in shapes])
         return [jax.lax.reshape(piece, shape) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
-def replica_shape(argument: Argument) -> tuple[int, ...]:
+def replica_shape(argument: TracedLeaf) -> tuple[int, ...]:
     return tuple(size for axis, size in enumerate(argument.shape) if axis != argument.axis)
 
 
-def pack(arguments: Sequence[Argument]) -> tuple[list[Pack], list[Argument]]:
-    """The packs, and the arguments that travel alone."""
+def pack(arguments: Sequence[TracedLeaf]) -> tuple[list[Pack], list[TracedLeaf]]:
+    """Group small host arrays into packs. Returns those, and the arguments that travel alone."""
     groups = defaultdict(list)
     for argument in arguments:
         small = 0 < math.prod(argument.shape) * argument.dtype.itemsize <= _SMALL_BYTES

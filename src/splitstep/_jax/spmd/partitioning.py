@@ -17,7 +17,7 @@ _INT32 = np.iinfo(np.int32)
 
 
 def partitionable(fn: Callable[..., T]) -> Callable[..., T]:
-    """`fn`, for use inside `jit` on divided arrays of any size, with the all-reduces in float32."""
+    """Return `fn` for use inside `jit` on divided arrays of any size, with the all-reduces in float32."""
 
     @functools.wraps(fn)
     def prepared(*args: Any) -> T:
@@ -30,7 +30,7 @@ def partitionable(fn: Callable[..., T]) -> Callable[..., T]:
 
 
 def _int32_indices(equation: Any) -> list[core.JaxprEqn] | None:
-    """XLA aborts the process on a scatter whose indices are of another dtype and do not divide evenly.
+    """Make a scatter's indices int32. XLA aborts the process on others that do not divide evenly.
 
     Gathers are included because their derivatives are scatters.
     """

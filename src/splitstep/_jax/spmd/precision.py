@@ -17,7 +17,7 @@ IMPLIED_SUMS = _BROADCASTS | {"dot_general", "conv_general_dilated", "reduce_sum
 
 
 def widen(jaxpr: core.Jaxpr, primitives: Collection[str]) -> core.Jaxpr:
-    """Runs the named primitives in float32, at any depth, and rounds their results back."""
+    """Run the named primitives in float32, at any depth, and round their results back."""
 
     def rule(equation: Any) -> list[core.JaxprEqn] | None:
         named = equation.primitive.name in primitives

@@ -8,17 +8,17 @@ import jax.numpy as jnp
 from jax.extend.core.primitives import convert_element_type_p
 from jax.sharding import Mesh, NamedSharding
 
-from splitstep._jax.spmd.arguments import ARRAYS, NUMBERS, Argument, Signature, broadcast_axes
+from splitstep._jax.spmd.arguments import ARRAYS, NUMBERS, Signature, TracedLeaf, broadcast_axes
 from splitstep._jax.spmd.devices import along
 from splitstep._jax.spmd.ordering import run_in_order
 from splitstep._jax.spmd.packing import Pack, pack
 from splitstep._jax.spmd.precision import COLLECTIVE_SUMS, widen
-from splitstep._jax.spmd.results import Result, Template
+from splitstep._jax.spmd.results import FlatResult, ResultStructure
 from splitstep._jax.transpiler.naming import name_of, named
 
 
-class Program:
-    """Its inputs are the arguments that travel alone, then the packs."""
+class ReplicatedProgram:
+    """A `pmap` function for one signature. Its inputs are the arguments that travel alone, then packs."""
 
     def __init__(
         self,
@@ -99,10 +99,10 @@ def _mapped(
     function: Callable[[], Any],
     signature: Signature,
     mesh: Mesh,
-    alone: Sequence[Argument],
+    alone: Sequence[TracedLeaf],
     packs: Sequence[Pack],
     out_axes: Any,
-) -> Callable[..., Result]:
+) -> Callable[..., FlatResult]:
     in_axes = [argument.axis for argument in alone] + [group.axis for group in packs]
 
     def unpack(blocks: Sequence[jax.Array]) -> list[jax.Array]:
@@ -117,13 +117,13 @@ def _mapped(
             values.update(zip([member.position for member in group.members], group.split(row), strict=True))
         return [values[argument.position] for argument in signature.arguments]
 
-    def run(*inputs: jax.Array) -> Result:
-        results: list[tuple[Template, list[int | None]]] = []
+    def run(*inputs: jax.Array) -> FlatResult:
+        results: list[tuple[ResultStructure, list[int | None]]] = []
 
         def call(blocks: Sequence[jax.Array]) -> list[jax.Array]:
             args, kwargs = signature.fill(unpack(blocks))
             whole = function()(*args, **kwargs)
-            result = Result.of(whole, traced=(*ARRAYS, *NUMBERS))
+            result = FlatResult.of(whole, traced=(*ARRAYS, *NUMBERS))
             axes = _result_axes(whole, result, out_axes)
             results.append((result.template, axes))
             return [
@@ -152,13 +152,13 @@ def _mapped(
         template, axes = results[-1]
         arrays = [next(shared) if axis is None else jnp.moveaxis(next(mapped), 0, axis) for axis in axes]
         layouts = [NamedSharding(mesh, along(axis, mesh)) for axis in axes]
-        return Result(jax.lax.with_sharding_constraint(arrays, layouts), template)
+        return FlatResult(jax.lax.with_sharding_constraint(arrays, layouts), template)
 
     return run
 
 
-def _result_axes(whole: Any, result: Result, out_axes: Any) -> list[int | None]:
-    """Where the replicas' axis goes in each array of the result."""
+def _result_axes(whole: Any, result: FlatResult, out_axes: Any) -> list[int | None]:
+    """Return where the replicas' axis goes in each array of the result."""
     axes = []
     leaves = zip(jax.tree.leaves_with_path(whole), broadcast_axes("out_axes", out_axes, whole), strict=True)
     for position, ((path, leaf), axis) in enumerate(leaves):

@@ -15,7 +15,7 @@ _RETRY_SECONDS = 0.005
 
 
 def start_relay(coordinator: tuple[str, int], timeout: float) -> str:
-    """Returns a loopback address that takes one connection. The relay lasts as long as the process."""
+    """Start a relay that lasts as long as the process, and return its address, for one connection."""
     listener = socket.create_server(("127.0.0.1", 0))
     listener.settimeout(timeout)
     address = f"127.0.0.1:{listener.getsockname()[1]}"

@@ -1,4 +1,4 @@
-"""Results that hold more than arrays."""
+"""Carries results that hold more than arrays out of `jit`."""
 
 import dataclasses
 import gc
@@ -11,8 +11,8 @@ import numpy as np
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Template:
-    """A result without its arrays."""
+class ResultStructure:
+    """A function's result without its arrays."""
 
     tree: Any
     statics: dict[int, Any]
@@ -20,14 +20,14 @@ class Template:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Result:
-    """Carries any result out of `jit`: the arrays as outputs, the rest beside them."""
+class FlatResult:
+    """A result as `jit` can return it: the arrays as outputs, and the rest beside them."""
 
     arrays: list[Any]
-    template: Template = dataclasses.field(metadata={"static": True})
+    template: ResultStructure = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, result: Any, traced: tuple[type, ...]) -> "Result":
+    def of(cls, result: Any, traced: tuple[type, ...]) -> "FlatResult":
         arrays, statics = [], {}
         leaves, tree = jax.tree.flatten_with_path(result)
         for position, (path, leaf) in enumerate(leaves):
@@ -40,7 +40,7 @@ class Result:
                 )
             else:
                 statics[position] = leaf
-        return cls(arrays, Template(tree, statics))
+        return cls(arrays, ResultStructure(tree, statics))
 
     def whole(self) -> Any:
         leaves, tree, statics = self.arrays, self.template.tree, self.template.statics
@@ -57,7 +57,7 @@ def _is_numeric(leaf: Any) -> bool:
 
 
 def _hides_tracer(leaf: Any) -> bool:
-    """Whether an object holds a traced array, which would be of no use once the trace has ended."""
+    """Return whether an object holds a traced array, which would be of no use once the trace has ended."""
     seen, pending = set(), [leaf]
     while pending:
         item = pending.pop()

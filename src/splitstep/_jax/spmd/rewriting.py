@@ -1,4 +1,4 @@
-"""Replacing equations of a jaxpr, at any depth. What no rule changes keeps its identity."""
+"""Replaces equations of a jaxpr, at any depth. What no rule changes keeps its identity."""
 
 from collections.abc import Callable
 from typing import Any
@@ -37,7 +37,7 @@ def _rewrite_param(value: Any, rule: Rule) -> Any:
 
 
 def beside(equation: Any, primitive: core.Primitive, inputs: list[Any], output: Any, **params: Any) -> Any:
-    """A new equation, with the source line and the name stack of `equation`."""
+    """Return a new equation, with the source line and the name stack of `equation`."""
     return equation.replace(
         primitive=primitive, invars=inputs, outvars=[output], params=params, effects=core.no_effects
     )
