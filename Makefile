@@ -9,7 +9,7 @@ BUILD = pyproject.toml CMakeLists.txt $(CPP)
 # Few of the installed modules are ever imported, so they are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test lint docs bench fuzz sanitize aarch64
+.PHONY: demo quick test lint docs bench fuzz sanitize aarch64 faults
 
 demo: $(VENV)/.examples
 	$(BIN)/splitstep run --trainers 2 --servers 2 examples/movielens.py
@@ -30,6 +30,11 @@ lint: $(VENV)/.dev
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build
+
+# Kills and freezes the processes of real jobs, which must end with the bits of undisturbed ones.
+ROUNDS ?= 10
+faults: $(VENV)/.dev
+	$(BIN)/python -m tests.launch.faults --rounds $(ROUNDS)
 
 # Compares the C++ kernels with NumPy on random cases.
 FUZZ_SECONDS ?= 60

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from splitstep._checkpoint import open_checkpoint
-from tests.jobs import DEADLINE, run_job, start_job, wait_until
+from tests.jobs import DEADLINE, QUICK_COMPILING, run_job, start_job, wait_until
 from tests.launch.faults import SCRIPT, Fault, play
 
 pytestmark = pytest.mark.processes
@@ -128,7 +128,8 @@ def test_a_killed_coordinator_is_named():
 
 def test_sigterm_to_every_process_saves_and_does_not_restart(tmp_path):
     args = [*ENDLESS, "--checkpoint", tmp_path, "--every", 10**6]
-    with start_job(SCRIPT, "--trainers", 2, "--servers", 1, "--max-restarts", 1, args=args) as job:
+    flags = ("--trainers", 2, "--servers", 1, "--max-restarts", 1)
+    with start_job(SCRIPT, *flags, args=args, env=QUICK_COMPILING) as job:
         job.wait_for("step 3 ", count=2)
         for pid in dict.fromkeys([job.process.pid, *job.descendants()]):
             with contextlib.suppress(ProcessLookupError):  # It has already obeyed the launcher.

@@ -13,7 +13,7 @@ import pytest
 from splitstep._launch.events import LaunchError
 from splitstep._launch.options import Script
 from splitstep._launch.resources import parse_resources
-from tests.jobs import run_job, start_command, start_job, wait_until
+from tests.jobs import QUICK_COMPILING, run_job, start_command, start_job, wait_until
 from tests.launch.faults import SCRIPT
 from tests.launch.networks import network
 
@@ -101,7 +101,7 @@ def check_a_submitted_module_with_spread_servers(here, cluster, address, folder)
 def check_training_survives_a_lost_node(here, cluster, address, tmp_path):
     flags = ("--ray", address, "--servers", 1, "--server-resources", "big=1", "--max-restarts", 1)
     args = ["--steps", 10, "--every", 4, "--checkpoint", tmp_path / "saves", "--until", tmp_path / "go on"]
-    with start_job(SCRIPT, *flags, args=args, under=here.prefix) as job:
+    with start_job(SCRIPT, *flags, args=args, env=QUICK_COMPILING, under=here.prefix) as job:
         job.wait_for("step 10 ")
         order(cluster, "kill")
         job.wait_for("restarting")

@@ -18,7 +18,7 @@ from splitstep._cli.live_view import render
 from splitstep._launch.events import Spans
 from splitstep._launch.lines import Lines
 from splitstep._launch.trace import Timeline
-from tests.jobs import SPLITSTEP, run_job
+from tests.jobs import QUICK_COMPILING, SPLITSTEP, run_job
 from tests.launch.faults import SCRIPT
 
 REPORTING = r"""
@@ -79,7 +79,8 @@ def test_no_figure_is_cut_short_in_a_narrow_terminal(width):
 @pytest.mark.processes
 def test_a_real_job_is_verified_shows_progress_and_writes_one_timeline(tmp_path):
     trace = tmp_path / "trace.json"
-    result = run_job(SCRIPT, "--servers", 1, "--devices", 2, "--verify", 3, "--trace", trace)
+    flags = ("--servers", 1, "--devices", 2, "--verify", 3, "--trace", trace)
+    result = run_job(SCRIPT, *flags, env=QUICK_COMPILING)
     assert re.search(r"splitstep: step \d+ .* examples/s", result.stderr)
     assert "from the plain loop after 3 steps" in result.stdout
     differences = re.findall(r"params\['(?:table|head)'\] +(\S+)", result.stdout)

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from splitstep._cluster.settings import Settings
-from tests.jobs import run_job, start_command
+from tests.jobs import QUICK_COMPILING, run_job, start_command
 from tests.rpc.cluster import free_port
 
 pytestmark = pytest.mark.processes
 
-CPU = {"JAX_PLATFORMS": "cpu"}
+CPU = {**QUICK_COMPILING, "JAX_PLATFORMS": "cpu"}
 SAME_PROGRAM = "ValueError: All trainers must run the same program, but trainer-0 "
 
 
