@@ -1,6 +1,6 @@
 """Kills or freezes a random process of a job at a random moment, and checks that nothing is lost.
 
-    python -m tests.launch.faults --rounds 100
+    make faults ROUNDS=100
 
 A round passes if the job ends by itself, names the process that was hit, leaves nothing running, goes
 back no further than its last checkpoint, and prints the bits of a job that was never interrupted.
@@ -20,8 +20,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from splitstep._launch.options import Options
-from tests.jobs import DEADLINE, start_job, wait_until
+from splitstep._launch.options import LaunchOptions
+from tests.jobs import DEADLINE, QUICK_COMPILING, start_job, wait_until
 
 SCRIPT = Path(__file__).with_name("small_model.py")
 STEPS, EVERY = 24, 4
@@ -51,7 +51,7 @@ class Fault:
     def from_seed(cls, seed):
         pick = random.Random(seed)
         trainers, servers, _ = layout = pick.choice(LAYOUTS)
-        victim = pick.choice(Options(trainers=trainers, servers=servers).members("", "")).name
+        victim = pick.choice(LaunchOptions(trainers=trainers, servers=servers).members("", "")).name
         number = pick.choice([signal.SIGKILL, signal.SIGSTOP])
         moment = pick.choices(["start-up", "step", "save", "end"], [2, 3, 4, 1])[0]
         step = {"step": pick.randrange(1, STEPS), "save": pick.randrange(EVERY, STEPS, EVERY) - 1}
@@ -68,7 +68,8 @@ def undisturbed(layout):
     """Every line that a job prints when nothing goes wrong, and the seconds until its first step."""
     args = ["--steps", STEPS, "--strategy", layout[2]]
     # It compiles its own programs, or equal bits would show only that the jobs share a cache.
-    with start_job(SCRIPT, *flags_of(layout), args=args, env={"JAX_ENABLE_COMPILATION_CACHE": "0"}) as job:
+    uncached = QUICK_COMPILING | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
+    with start_job(SCRIPT, *flags_of(layout), args=args, env=uncached) as job:
         wait_until(job.workers)
         start = time.monotonic()
         job.wait_for("] step 1 ")
@@ -91,7 +92,8 @@ def play(fault):
         saves.mkdir()
         if fault.moment != "end":  # Else a late strike would miss the job.
             args += ["--until", struck]
-        with start_job(SCRIPT, *flags, args=[*args, "--checkpoint", saves, "--every", EVERY]) as job:
+        args += ["--checkpoint", saves, "--every", EVERY]
+        with start_job(SCRIPT, *flags, args=args, env=QUICK_COMPILING) as job:
             strike(job, fault, saves, start_up_seconds)
             struck.touch()
             result = job.finish()

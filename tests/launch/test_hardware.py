@@ -5,10 +5,11 @@ from importlib.metadata import EntryPoint
 
 import pytest
 
-from splitstep._launch import cores, gpus, hardware, places, ranks
+from splitstep import _cores as cores
+from splitstep._launch import gpus, hardware, places, ranks
 from splitstep._launch.events import LaunchError
 from splitstep._launch.gpus import Gpus, find_gpus
-from splitstep._launch.options import Options
+from splitstep._launch.options import LaunchOptions
 
 
 def write(root, files):
@@ -107,7 +108,7 @@ def environ_of(rank, launcher, monkeypatch, variables, devices=None):
         monkeypatch.delenv(name, raising=False)
     for name, value in told.items():
         monkeypatch.setenv(name, str(value))
-    return ranks.commands(Options(trainers=2, devices=devices), places.find_place(os.environ), None)[
+    return ranks.commands(LaunchOptions(trainers=2, devices=devices), places.find_place(os.environ), None)[
         0
     ].environ
 

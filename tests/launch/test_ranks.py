@@ -13,8 +13,8 @@ import pytest
 
 from splitstep._launch import places, ranks
 from splitstep._launch.events import LaunchError
-from splitstep._launch.options import Options
-from tests.jobs import start_command, start_job
+from splitstep._launch.options import LaunchOptions
+from tests.jobs import QUICK_COMPILING, start_command, start_job
 from tests.launch.faults import SCRIPT
 from tests.launch.networks import cut_off, network, require, two_hosts
 
@@ -98,7 +98,7 @@ def test_a_job_trains_across_hosts_and_a_partition_ends_it():
         for rank, host in enumerate([first, second, second]):
             env = SRUN | {"SLURM_STEP_NUM_TASKS": "3", "SLURM_STEP_NODELIST": "10.77.0.[1-2]"}
             env |= {"SLURM_PROCID": str(rank), "SLURM_GTIDS": "1,2" if rank else "0"}
-            env |= {"SPLITSTEP_SECRET": "known to both hosts"}
+            env |= {"SPLITSTEP_SECRET": "known to both hosts", **QUICK_COMPILING}
             args = ["--steps", 10**6, "--strategy", "hybrid", "--pause", 0.05]
             jobs.append(
                 stack.enter_context(start_job(SCRIPT, "--servers", 1, args=args, env=env, under=host.prefix))
@@ -118,7 +118,7 @@ def test_a_job_trains_across_hosts_and_a_partition_ends_it():
 
 def test_slurm_gives_the_last_ranks_to_servers(monkeypatch):
     monkeypatch.setenv("SPLITSTEP_SECRET", "key")
-    options = Options(trainers=4, servers=2)
+    options = LaunchOptions(trainers=4, servers=2)
     every = [
         ranks.commands(options, places.find_place(SRUN | {"SLURM_PROCID": rank}), None)[0].settings
         for rank in "14"
@@ -204,7 +204,7 @@ def test_pods_are_told_to_set_a_secret(pod, monkeypatch, tmp_path):
 )
 def test_servers_on_one_of_several_hosts_are_noticed(rank, local_ranks, crowded):
     place = places.find_place(SRUN | {"SLURM_PROCID": str(rank), "SLURM_GTIDS": local_ranks})
-    assert ranks.servers_crowd_one_host(Options(trainers=4, servers=2), place) == crowded
+    assert ranks.servers_crowd_one_host(LaunchOptions(trainers=4, servers=2), place) == crowded
 
 
 def test_a_name_that_never_comes_is_reported(monkeypatch):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from splitstep._launch.cores import own_cores
+from splitstep._cores import own_cores
 from tests.jobs import run_job, start_job
 
 pytestmark = pytest.mark.processes
@@ -84,6 +84,7 @@ def test_roles_devices_threads_and_the_secret():
     assert sorted(result.stdout.splitlines()) == [f"[trainer-{i}] {json.dumps([[0, 1], 1])}" for i in (0, 1)]
     assert sorted(result.stderr.splitlines()) == ["[trainer-0] ready", "[trainer-1] ready"]
     assert not [pid for pid, libraries in loaded.items() if "jaxlib" in libraries or "libtorch" in libraries]
+    assert "numpy" not in loaded[job.process.pid]
     trainer, server, coordinator = (
         processes[workers[n]][1] for n in ("trainer-1", "server-0", "coordinator")
     )

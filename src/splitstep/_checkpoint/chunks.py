@@ -23,6 +23,7 @@ import numpy as np
 import tensorstore as ts
 
 from splitstep._checkpoint.manifest import CHECKSUM_BYTES, ZARR_DTYPES, Entry, chunk_counts
+from splitstep._cores import own_cores
 
 Array = np.ndarray[Any, Any]
 Position = tuple[int, int, int]  # Of a chunk in the grid: down, stripe, across.
@@ -30,7 +31,7 @@ T = TypeVar("T")
 
 CHUNK_BYTES = 4 * 2**20
 WRITERS = 8  # They mostly wait for the disk.
-READERS = min(8, 2 * len(os.sched_getaffinity(0)))  # More would push each other's pieces out of the cache.
+READERS = min(8, 2 * own_cores())  # More would push each other's pieces out of the cache.
 _PIECE_BYTES = 2**19  # Still in the CPU's cache when it is checked.
 
 

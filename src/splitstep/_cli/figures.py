@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from splitstep._cluster.settings import COORDINATOR
-from splitstep._spec.keyed import describe_counts, total_counts
+from splitstep._spec.key_counts import describe_counts, total_counts
 
 PHASES = ("compute", "waiting", "transfer", "compiling")
 # Shares of time are taken over this many reports, so that they show the present and not the start-up.

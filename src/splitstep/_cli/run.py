@@ -14,7 +14,7 @@ import typer
 from splitstep._cli.display import Display
 from splitstep._launch import one_host, ranks
 from splitstep._launch.events import LaunchError
-from splitstep._launch.options import Options, Script
+from splitstep._launch.options import LaunchOptions, Script
 from splitstep._launch.places import Place, find_place, place_in_indexed_job
 from splitstep._launch.processes import require_linux
 from splitstep._launch.resources import parse_resources
@@ -83,7 +83,7 @@ def run(
         raise LaunchError("--master is for a job of several ranks under srun, mpirun, torchrun or Kubernetes")
     elif ray is None and (trainers or 1) + servers > one_host.MOST_PROCESSES:
         raise LaunchError(f"one host runs at most {one_host.MOST_PROCESSES} trainers and servers")
-    options = Options(code_to_run, trainers or 1, servers, devices, verify, trace is not None)
+    options = LaunchOptions(code_to_run, trainers or 1, servers, devices, verify, trace is not None)
     is_first = place is None or place.rank == 0
     timeline = None if trace is None else Timeline(trace, is_first=is_first)
 

@@ -17,9 +17,9 @@ _MOST_QUEUED_BYTES = 64 << 20
 
 
 class QueuedStream(io.RawIOBase):
-    """A binary stream whose bytes a `_Writer` passes on to a file descriptor."""
+    """A binary stream whose bytes a `_OutputThread` passes on to a file descriptor."""
 
-    def __init__(self, descriptor: int, writer: "_Writer") -> None:
+    def __init__(self, descriptor: int, writer: "_OutputThread") -> None:
         self.name = self._descriptor = descriptor
         self._writer = writer
 
@@ -39,7 +39,7 @@ class Streams:
 
     def __init__(self) -> None:
         out, err = _descriptor_of(sys.stdout), _descriptor_of(sys.stderr)
-        self._writers = [_Writer() for _ in range(1 if os.path.sameopenfile(out, err) else 2)]
+        self._writers = [_OutputThread() for _ in range(1 if os.path.sameopenfile(out, err) else 2)]
         self.stdout = QueuedStream(out, self._writers[0])
         self.stderr = QueuedStream(err, self._writers[-1])
 
@@ -59,7 +59,7 @@ class Streams:
         return all(drained)
 
 
-class _Writer:
+class _OutputThread:
     """A queue and the thread that writes it out. The thread is a daemon, since a write may never return."""
 
     def __init__(self) -> None:

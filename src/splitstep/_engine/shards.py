@@ -16,7 +16,8 @@ from splitstep._cluster.tracer import Tracer
 from splitstep._shard.server import Server
 from splitstep._shard.shard import Shard, ShardSpec
 from splitstep._spec.arrays import Array, Gradient, NDArray, Rows, Scratch, aligned_zeros
-from splitstep._spec.keyed import KeyedRows, shard_of, total_counts
+from splitstep._spec.key_counts import total_counts
+from splitstep._spec.keyed import KeyedRows, shard_of
 from splitstep._spec.layout import Layout, Partition
 from splitstep._spec.messages import Pull, Push
 from splitstep._tables.ids import UniqueIds

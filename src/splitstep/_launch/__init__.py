@@ -13,7 +13,7 @@ imports no framework. `supervisor` drives a `WorkerGroup`, which one of the thre
 | `places`, `ranks` | Read our rank under Slurm, MPI, torchrun or Kubernetes, and start its process |
 | `ray_cluster`, `ray_placement`, `ray_actor`, `resources` | Start a job on Ray |
 | `local` | `ss.local`: servers for the current process |
-| `cores`, `gpus`, `hardware` | Find a host's cores and GPUs, and share them among its processes |
+| `gpus`, `hardware` | Find a host's GPUs, and share them and its cores among its processes |
 | `processes`, `subreaper`, `lines` | Run a process, end its descendants, and read its output |
 | `worker`, `script` | The entry point of a started process, and how it runs the user's code |
 | `jax_import` | Connects the trainers' JAX runtimes when a script first imports JAX |

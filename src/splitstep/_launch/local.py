@@ -11,7 +11,7 @@ from splitstep._cluster.context import running
 from splitstep._cluster.errors import JobError
 from splitstep._launch import one_host
 from splitstep._launch.events import Exited, Output, Ready
-from splitstep._launch.options import Options
+from splitstep._launch.options import LaunchOptions
 from splitstep._launch.processes import LocalWorkerGroup, require_linux
 from splitstep._launch.root_cause import Diagnosis, RootCause
 
@@ -35,7 +35,7 @@ def local(servers: int = 2) -> Iterator[None]:
     if not 0 <= servers < one_host.MOST_PROCESSES:
         raise ValueError(f"servers must be from 0 to {one_host.MOST_PROCESSES - 1}, not {servers}")
     require_linux()
-    options = Options(servers=servers)
+    options = LaunchOptions(servers=servers)
     with (
         one_host.fresh_settings(options) as (ours, *theirs),
         contextlib.closing(LocalWorkerGroup(one_host.commands(options, theirs))) as workers,

@@ -5,11 +5,11 @@ import secrets
 from collections.abc import Iterator, Sequence
 
 from splitstep._cluster.settings import Settings
+from splitstep._cores import own_cores
 from splitstep._launch import hardware
-from splitstep._launch.cores import own_cores
 from splitstep._launch.events import WorkerGroup
 from splitstep._launch.gpus import Gpus, find_gpus
-from splitstep._launch.options import Options
+from splitstep._launch.options import LaunchOptions
 from splitstep._launch.processes import Command, LocalWorkerGroup, reserved_port
 
 # Far above real use. A slip of the finger would otherwise exhaust the host's memory.
@@ -17,13 +17,13 @@ MOST_PROCESSES = 256
 
 
 @contextlib.contextmanager
-def fresh_settings(options: Options) -> Iterator[list[Settings]]:
+def fresh_settings(options: LaunchOptions) -> Iterator[list[Settings]]:
     """Yield every process's settings, with a new port and a new secret."""
     with reserved_port("127.0.0.1") as port:
         yield options.members(f"127.0.0.1:{port}", secrets.token_hex(32))
 
 
-def commands(options: Options, members: Sequence[Settings]) -> list[Command]:
+def commands(options: LaunchOptions, members: Sequence[Settings]) -> list[Command]:
     """Return how to start `members`. Servers and trainers take turns, so each role shares out all cores."""
     cores = own_cores()
     gpus = find_gpus() if any(settings.role == "trainer" for settings in members) else Gpus()
@@ -40,7 +40,7 @@ def commands(options: Options, members: Sequence[Settings]) -> list[Command]:
 
 
 @contextlib.contextmanager
-def start(options: Options) -> Iterator[WorkerGroup]:
+def start(options: LaunchOptions) -> Iterator[WorkerGroup]:
     """Start every process of the job, and end them all afterwards."""
     with (
         fresh_settings(options) as members,

@@ -16,7 +16,7 @@ class Script:
 
 
 @dataclass(frozen=True)
-class Options:
+class LaunchOptions:
     """The flags of ``splitstep run`` that shape a job, wherever it runs."""
 
     script: Script | None = None

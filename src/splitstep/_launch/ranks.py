@@ -13,11 +13,11 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping
 
 from splitstep._cluster.settings import Settings
+from splitstep._cores import cpuset_cores, own_cores
 from splitstep._launch import hardware
-from splitstep._launch.cores import cpuset_cores, own_cores
 from splitstep._launch.events import LaunchError, WorkerGroup
 from splitstep._launch.gpus import find_gpus
-from splitstep._launch.options import Options
+from splitstep._launch.options import LaunchOptions
 from splitstep._launch.places import INDEXED_JOB, Place
 from splitstep._launch.processes import Command, LocalWorkerGroup
 
@@ -29,7 +29,7 @@ _RETRY_SECONDS = 0.5
 
 @contextlib.contextmanager
 def start(
-    options: Options, place: Place, master: str | None, say: Callable[[str], None]
+    options: LaunchOptions, place: Place, master: str | None, say: Callable[[str], None]
 ) -> Iterator[WorkerGroup]:
     """Start this rank's processes, and end them afterwards."""
     here = commands(options, place, master)
@@ -43,7 +43,7 @@ def start(
         yield workers
 
 
-def commands(options: Options, place: Place, master: str | None) -> list[Command]:
+def commands(options: LaunchOptions, place: Place, master: str | None) -> list[Command]:
     """Return what this rank starts. The coordinator takes none of the other launcher's ranks."""
     members = options.members(master_address(place, master), job_secret(place))
     found = [_command(options, place, members[place.rank])]
@@ -52,7 +52,7 @@ def commands(options: Options, place: Place, master: str | None) -> list[Command
     return found
 
 
-def servers_crowd_one_host(options: Options, place: Place) -> bool:
+def servers_crowd_one_host(options: LaunchOptions, place: Place) -> bool:
     """Return whether several servers all share one of several hosts. Only the first of them says so."""
     return (
         options.servers > 1
@@ -107,7 +107,7 @@ def job_secret(place: Place) -> str:
     return hmac.new(key, os.fsencode(place.job), "sha256").hexdigest()
 
 
-def _command(options: Options, place: Place, settings: Settings) -> Command:
+def _command(options: LaunchOptions, place: Place, settings: Settings) -> Command:
     trains = settings.role == "trainer"
     alike = [rank for rank in place.local_ranks if (rank < options.trainers) == trains]
     # torchrun's ranks inherit one set of cores. srun and mpirun may bind each rank to a part of the cpuset.

@@ -16,7 +16,7 @@ from splitstep._cluster.settings import Settings
 from splitstep._launch import hardware
 from splitstep._launch.events import Event
 from splitstep._launch.gpus import HIDDEN, Gpus, find_gpus
-from splitstep._launch.options import Options
+from splitstep._launch.options import LaunchOptions
 from splitstep._launch.processes import Command, LocalWorkerGroup, reserved_port
 
 
@@ -33,7 +33,7 @@ class WorkerActor:
 
     def start(
         self,
-        options: Options,
+        options: LaunchOptions,
         settings: Settings,
         bundle: Mapping[str, float],
         folder: str,

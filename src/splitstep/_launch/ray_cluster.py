@@ -27,7 +27,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from splitstep._cluster.settings import Settings
 from splitstep._launch.events import Event, Exited, LaunchError, WorkerGroup
-from splitstep._launch.options import Options, Script
+from splitstep._launch.options import LaunchOptions, Script
 from splitstep._launch.ray_actor import WorkerActor
 from splitstep._launch.ray_placement import PLACEMENT_SECONDS, Bundle, gist, reserved
 
@@ -85,7 +85,7 @@ def runtime_environment(script: Script) -> tuple[dict[str, Any], str]:
 
 @contextlib.contextmanager
 def start(
-    options: Options, requests: Sequence[Bundle], shipped_path: str, say: Callable[[str], None]
+    options: LaunchOptions, requests: Sequence[Bundle], shipped_path: str, say: Callable[[str], None]
 ) -> Iterator[WorkerGroup]:
     """Reserve room for the job and start its processes. Both are given up afterwards."""
     with (
@@ -99,7 +99,7 @@ class _RayWorkerGroup:
     """A `WorkerGroup` of actors. Each has a poll under way, and one that is gone is a lost process."""
 
     def __init__(
-        self, options: Options, requests: Sequence[Bundle], slots: Sequence[Any], shipped_path: str
+        self, options: LaunchOptions, requests: Sequence[Bundle], slots: Sequence[Any], shipped_path: str
     ) -> None:
         actors = [_actor(request, slot) for request, slot in zip(requests, slots, strict=True)]
         if Settings(trainers=options.trainers).has_coordinator:

@@ -9,7 +9,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from splitstep._launch.events import LaunchError
-from splitstep._launch.options import Options
+from splitstep._launch.options import LaunchOptions
 
 Bundle = Mapping[str, float]
 
@@ -17,7 +17,9 @@ PLACEMENT_SECONDS = 1800.0
 _QUIET_SECONDS = 10.0
 
 
-def bundles(options: Options, trainer: Bundle, server: Bundle, say: Callable[[str], None]) -> list[Bundle]:
+def bundles(
+    options: LaunchOptions, trainer: Bundle, server: Bundle, say: Callable[[str], None]
+) -> list[Bundle]:
     """Return each rank's request: one CPU unless told otherwise, and a trainer's GPUs if there are any."""
     gpus = (options.devices or 1) if ray.cluster_resources().get("GPU") else 0
     if not gpus and "GPU" not in trainer:

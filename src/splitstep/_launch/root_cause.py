@@ -29,6 +29,8 @@ class Diagnosis:
 
 
 class _Evidence(IntEnum):
+    """The kinds of evidence that a process is at fault, strongest first."""
+
     KILLED = 0
     OWN_ERROR = 1
     ABORTED = 2
@@ -66,7 +68,7 @@ class RootCause:
                     self._failures.setdefault(worker, _of_exit(event))
 
     def forgive(self, code: int) -> None:
-        """Drops the failures with this exit code, which turns out to have been asked for."""
+        """Drop the failures with this exit code, which turns out to have been asked for."""
         self._failures = {worker: entry for worker, entry in self._failures.items() if entry[1].code != code}
 
     def verdict(self, now: float, *, final: bool = False) -> Diagnosis | None:

@@ -11,7 +11,7 @@ from splitstep._cluster.context import ProcessContext, running
 from splitstep._cluster.settings import Settings
 from splitstep._cluster.tracer import Tracer
 from splitstep._shard.shard import Shard, ShardSpec
-from splitstep._spec.keyed import total_counts
+from splitstep._spec.key_counts import total_counts
 from splitstep._tables.keyed.access import key_counts
 
 _REPORT_SECONDS = 0.5

@@ -12,4 +12,5 @@
 | `layout` | Which shard holds which rows |
 | `keyed` | Keyed tables: their settings, string hashes, and which shard holds which key |
 | `warning` | Warnings that point at the user's line |
+| `key_counts` | The figures that shards report for keyed tables |
 """

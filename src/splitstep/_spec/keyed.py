@@ -4,7 +4,6 @@ A keyed table stores its rows by 64-bit key, not by row number. Inside splitstep
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
@@ -115,19 +114,6 @@ def choose_keyed(keyed: KeyedOption, params: Sequence[ArraySpec]) -> dict[int, K
         if not (param.shape and param.size and param.inexact) or param.dtype.kind == "c":
             raise ValueError(f"keyed lists {param.path}, which is {param}. A keyed table has rows of floats.")
     return chosen
-
-
-def total_counts(shards: Iterable[Mapping[str, Mapping[str, int]]]) -> dict[str, dict[str, int]]:
-    """Adds up several shards' figures for each keyed table."""
-    totals: dict[str, Counter[str]] = {}
-    for tables in shards:
-        for path, counts in tables.items():
-            totals.setdefault(path, Counter()).update(counts)
-    return {path: dict(counts) for path, counts in totals.items()}
-
-
-def describe_counts(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count:,} {name}" for name, count in counts.items())
 
 
 def shard_of(keys: NDArray, shards: int) -> NDArray:

@@ -16,8 +16,9 @@
 
 import os
 
+from splitstep._cores import own_cores
 from splitstep._tables import _native
 
 # Launchers, ours among them, give each process its share of a host's cores in OMP_NUM_THREADS.
-_cores, _share = len(os.sched_getaffinity(0)), os.environ.get("OMP_NUM_THREADS", "")
+_cores, _share = own_cores(), os.environ.get("OMP_NUM_THREADS", "")
 _native.set_threads(min(_cores, int(_share) or _cores) if _share.isdecimal() else _cores)

@@ -48,7 +48,7 @@ def _is_plain(table: Tensor) -> bool:
 
 def _prefer_huge_pages(table: Tensor) -> None:
     """In a large table each row is on another page, and finding the page costs more than reading the row."""
-    if table.nbytes >= _LARGE_BYTES and table not in _advised:
+    if hasattr(mmap, "MADV_HUGEPAGE") and table.nbytes >= _LARGE_BYTES and table not in _advised:
         _advised[table] = True
         skipped = -table.data_ptr() % mmap.PAGESIZE
         for advice in (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE):

@@ -1,11 +1,14 @@
 """Room for keyed tables to grow.
 
 Linux grants memory that it does not have, and kills a process later. So growth asks first how much is left.
+Other systems do not say, and there only the host's whole memory limits a table.
 """
 
 import contextlib
 import math
+import os
 import resource
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -28,8 +31,7 @@ class GrowthBudget:
     def most_keys(self, row_bytes: int) -> int:
         """How many keys to reserve addresses for. That takes no memory."""
         addresses = min(_ADDRESS_SPACE, _left_under(resource.RLIMIT_AS, "VmSize") / 2) / self._tables
-        memory = _fields(Path("/proc/meminfo"))
-        rows = (memory["MemTotal"] + memory["SwapTotal"]) * 1024 // (row_bytes + 16)
+        rows = _total_bytes() // (row_bytes + 16)
         return max(1, int(min(MOST_COUNTED, rows, addresses // (row_bytes + 2 * KEY_BYTES))))
 
     def require(self, held: int, more: int) -> None:
@@ -42,13 +44,20 @@ class GrowthBudget:
 
 def available_bytes() -> float:
     """How much more this process can take, by its host, its control groups and its limit on data."""
+    if sys.platform != "linux":
+        return math.inf
     memory = _fields(Path("/proc/meminfo"))
     on_host = (memory["MemAvailable"] + memory["SwapFree"]) * 1024
     return min(on_host, _left_under(resource.RLIMIT_DATA, "VmData"), *_left_in_cgroups())
 
 
+def _total_bytes() -> int:
+    swap = _fields(Path("/proc/meminfo"))["SwapTotal"] * 1024 if sys.platform == "linux" else 0
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") + swap
+
+
 def _left_under(kind: int, field: str) -> float:
-    if (limit := resource.getrlimit(kind)[0]) == resource.RLIM_INFINITY:
+    if sys.platform != "linux" or (limit := resource.getrlimit(kind)[0]) == resource.RLIM_INFINITY:
         return math.inf
     return limit - _fields(Path("/proc/self/status"))[field] * 1024
 

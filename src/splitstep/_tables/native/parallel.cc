@@ -84,7 +84,9 @@ class Pool {
   }
 
   void Serve() {
+#ifdef __linux__
     pthread_setname_np(pthread_self(), "splitstep-rows");
+#endif
     std::unique_lock lock(mutex_);
     while (true) {
       work_.wait(lock, [&] { return wanted_ > 0; });

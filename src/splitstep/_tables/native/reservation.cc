@@ -22,7 +22,9 @@ Reservation::Reservation(size_t limit) : limit_(RoundUp(limit, kSmallStep)) {
   mapping_ = mmap(nullptr, limit_ + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (mapping_ == MAP_FAILED) throw std::bad_alloc();
   start_ = reinterpret_cast<void*>(RoundUp(reinterpret_cast<uintptr_t>(mapping_), kHugePage));
+#ifdef MADV_HUGEPAGE
   madvise(start_, limit_, MADV_HUGEPAGE);  // Only a hint.
+#endif
 }
 
 Reservation::~Reservation() { munmap(mapping_, limit_ + kHugePage); }

@@ -9,7 +9,8 @@ from pathlib import Path
 
 def own_cores() -> int:
     """Return how many cores this process can keep busy."""
-    return _within_quota(len(os.sched_getaffinity(0)))
+    bound = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(bound, quota()))
 
 
 def cpuset_cores() -> int:
@@ -28,10 +29,6 @@ def cpuset_cores() -> int:
 def quota(root: Path = Path("/")) -> float:
     """Return the tightest CPU quota, in cores, of this process's cgroups and their ancestors."""
     return min(_quotas(root), default=math.inf)
-
-
-def _within_quota(cores: int) -> int:
-    return math.ceil(min(cores, quota()))
 
 
 def _quotas(root: Path) -> Iterator[float]:
