@@ -25,6 +25,8 @@ def make_table(**settings):
 
 def train_on(table, keys):
     distinct, counts = np.unique(keys, return_counts=True)
+    if table.step % 3:  # Its slots serve as guesses, right or wrong.
+        table.find(distinct if table.step % 2 else distinct[::-1])
     table.touch(distinct, counts.astype(np.uint32))
     table.advance(table.step + 1)
 

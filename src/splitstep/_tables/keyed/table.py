@@ -67,6 +67,7 @@ class KeyedTable:
         self.most_slots = self._budget.most_keys(self._row_bytes)
         self._map = _native.KeyMap(spec.admit, spec.expire, spec.padding, self.most_slots, step)
         self._memory = {n: _native.Reservation(self.most_slots * _row_bytes(a)) for n, a in columns.items()}
+        self._last_found: NDArray = np.empty(0, np.int32)
         self.nbytes = 0
 
     @property
@@ -86,6 +87,7 @@ class KeyedTable:
     def find(self, keys: NDArray) -> tuple[NDArray, NDArray]:
         """Returns each key's slot, and the positions of those that have none. Their slot is given as 0."""
         slots, missing = np.empty((2, len(keys)), np.int32)
+        self._last_found = slots
         return slots, missing[: self._map.find(keys, slots, missing)]
 
     def touch(self, keys: NDArray, counts: NDArray) -> tuple[NDArray, NDArray]:
@@ -93,6 +95,7 @@ class KeyedTable:
         if self.step >= MOST_COUNTED:
             raise OverflowError(f"The keyed table {self.spec.path} counts at most {MOST_COUNTED:,} steps.")
         slots, admitted = np.empty((2, len(keys)), np.int32)
+        slots[:] = self._last_found if len(self._last_found) == len(keys) else -1  # Often of the same keys.
         self._require_room(len(keys))
         admissions = self._map.touch(keys, counts, self.step + 1, slots, admitted)
         self._measure()

@@ -26,13 +26,6 @@ int32_t AgingKeys::Insert(const KeyEntry& entry) {
   return slot;
 }
 
-void AgingKeys::Replace(int32_t slot, const KeyEntry& entry) {
-  BeforeChange(slot);
-  Count(entry.last_seen, 1);
-  Count(index_.entry(slot).last_seen, -1);
-  index_.entry(slot) = entry;
-}
-
 void AgingKeys::Erase(int32_t slot) {
   BeforeChange(slot);
   Count(index_.entry(slot).last_seen, -1);

@@ -39,11 +39,24 @@ class AgingKeys {
     const int32_t slot = index_.Find(key);
     return slot == KeyIndex::kAbsent || Expired(index_.entry(slot).last_seen) ? KeyIndex::kAbsent : slot;
   }
+  // Whether Find would give `slot`, which may be any number.
+  bool Holds(int32_t slot, int64_t key) const {
+    if (slot < 0 || slot >= index_.slots()) return false;
+    const KeyEntry& entry = index_.entry(slot);
+    return entry.key == key && entry.count != 0 && !Expired(entry.last_seen);
+  }
   bool Expired(int32_t last_seen) const { return last_seen < oldest_; }
 
   // These take entries that have not expired, and slots that Find gave. Insert takes a key that it did not.
   int32_t Insert(const KeyEntry& entry);
-  void Replace(int32_t slot, const KeyEntry& entry);
+  void Replace(int32_t slot, const KeyEntry& entry) {
+    if (!snapshots_.empty()) BeforeChange(slot);
+    if (expire_) {
+      Count(entry.last_seen, 1);
+      Count(index_.entry(slot).last_seen, -1);
+    }
+    index_.entry(slot) = entry;
+  }
   void Erase(int32_t slot);
 
   // Moves on to a later step.

@@ -30,7 +30,7 @@ void KeyIndex::Prefetch(const int64_t* keys, size_t count) const {
       const Cell cell = segments[i][(hashes[i] + probe) & kMask];
       found |= static_cast<uint32_t>(cell.slot_plus_one) & -static_cast<uint32_t>(cell.hash == hashes[i]);
     }
-    __builtin_prefetch(entries_.data<KeyEntry>() + std::min(found - (found != 0), uint32_t(slots_)));
+    PrefetchEntry(found - (found != 0));
   }
 }
 

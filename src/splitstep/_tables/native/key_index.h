@@ -6,6 +6,7 @@
 
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -40,6 +41,11 @@ class KeyIndex {
 
   // Brings what Find will read for at most kPrefetchBlock keys into the cache.
   void Prefetch(const int64_t* keys, size_t count) const;
+
+  // Likewise for the entry in a slot, which may be any number.
+  void PrefetchEntry(uint32_t slot) const {
+    __builtin_prefetch(entries_.data<KeyEntry>() + std::min<uint32_t>(slot, slots_));
+  }
 
   // Stores an entry whose key is absent in next_slot(). Throws std::bad_alloc, and then changes nothing.
   int32_t Insert(const KeyEntry& entry);

@@ -4,11 +4,15 @@
 #include <stdexcept>
 #include <thread>
 
+#include "parallel.h"
+
 namespace splitstep {
 namespace {
 
 constexpr int32_t kAbsent = KeyIndex::kAbsent;
 constexpr size_t kBlock = KeyIndex::kPrefetchBlock;
+constexpr size_t kAhead = 24;
+constexpr int64_t kElementsLikeKey = 64;  // Finding a key takes as long as handling this many elements.
 
 uint32_t SaturatingSum(uint32_t a, uint32_t b) { return a + std::min(b, UINT32_MAX - a); }
 
@@ -22,13 +26,20 @@ KeyMap::KeyMap(const KeyMapOptions& options, int32_t step)
 
 size_t KeyMap::Find(const int64_t* keys, size_t count, int32_t* slots, int32_t* missing) const {
   std::lock_guard lock(mutex_);
+  Pieces pieces;
+  pieces.Add(0, count, kElementsLikeKey);
+  pieces.Run([&](const Pieces::Piece& piece, int64_t) {
+    for (size_t first = piece.begin, end = piece.end; first < end; first += kBlock) {
+      const size_t size = std::min(kBlock, end - first);
+      rows_.index().Prefetch(keys + first, size);
+      for (size_t i = first; i < first + size; ++i) slots[i] = rows_.Find(keys[i]);
+    }
+  });
   size_t missed = 0;
   for (size_t i = 0; i < count; ++i) {
-    if (i % kBlock == 0) rows_.index().Prefetch(keys + i, std::min(kBlock, count - i));
-    const int32_t slot = rows_.Find(keys[i]);
-    slots[i] = std::max(slot, 0);
     missing[missed] = static_cast<int32_t>(i);
-    missed += slot == kAbsent;
+    missed += slots[i] == kAbsent;
+    slots[i] = std::max(slots[i], 0);
   }
   return missed;
 }
@@ -40,16 +51,33 @@ size_t KeyMap::Touch(const int64_t* keys, const uint32_t* counts, size_t count, 
     throw std::invalid_argument("Keys occur in this step or the next.");
   if (std::find(counts, counts + count, 0u) != counts + count) throw std::invalid_argument("A count is 0.");
   size_t admissions = 0;
-  for (size_t i = 0; i < count; ++i) {
-    if (i % kBlock == 0) {
-      rows_.index().Prefetch(keys + i, std::min(kBlock, count - i));
-      if (candidates_.live() != 0) candidates_.index().Prefetch(keys + i, std::min(kBlock, count - i));
+  const auto seen = [&](size_t i) {
+    const uint32_t total = SaturatingSum(rows_.index().entry(slots[i]).count, counts[i]);
+    rows_.Replace(slots[i], {keys[i], step, total});
+  };
+  for (size_t first = 0; first < count; first += kBlock) {
+    int64_t sought[kBlock];
+    size_t positions[kBlock], unknown = 0;
+    for (size_t i = first; i < std::min(count, first + kBlock); ++i) {
+      if (i + kAhead < count) rows_.index().PrefetchEntry(slots[i + kAhead]);
+      if (rows_.Holds(slots[i], keys[i])) {
+        seen(i);
+      } else {
+        sought[unknown] = keys[i];
+        positions[unknown++] = i;
+      }
     }
-    if ((slots[i] = rows_.Find(keys[i])) != kAbsent) {
-      rows_.Replace(slots[i], {keys[i], step, SaturatingSum(rows_.index().entry(slots[i]).count, counts[i])});
-    } else if (keys[i] != options_.padding && (slots[i] = TouchNew({keys[i], step, counts[i]})) != kAbsent) {
-      admitted[admissions++] = static_cast<int32_t>(i);
-      ++admissions_;
+    rows_.index().Prefetch(sought, unknown);
+    if (candidates_.live() != 0) candidates_.index().Prefetch(sought, unknown);
+    for (size_t n = 0; n < unknown; ++n) {
+      const size_t i = positions[n];
+      if ((slots[i] = rows_.Find(keys[i])) != kAbsent) {
+        seen(i);
+      } else if (keys[i] != options_.padding &&
+                 (slots[i] = TouchNew({keys[i], step, counts[i]})) != kAbsent) {
+        admitted[admissions++] = static_cast<int32_t>(i);
+        ++admissions_;
+      }
     }
   }
   return admissions;

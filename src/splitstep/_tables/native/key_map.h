@@ -35,7 +35,7 @@ class KeyMap {
 
   // Notes that each key occurred `counts[i]` times, at least once, in `step`, which is the present one or the
   // next. Writes its slot or KeyIndex::kAbsent, and the positions of the keys admitted. Returns how many
-  // were.
+  // were. `slots` comes in with guesses, which may be any numbers. One that is right spares a search.
   size_t Touch(const int64_t* keys, const uint32_t* counts, size_t count, int32_t step, int32_t* slots,
                int32_t* admitted);
 
