@@ -54,6 +54,22 @@ def test_four_devices_give_what_one_gives():
             assert_close(trainer.apply(models.predict, batch), expected)
 
 
+def test_bags_and_a_frozen_state_on_four_devices():
+    def loss_fn(table, state, bags):
+        rows = table[bags.values] * state["frozen"][state["ids"][bags.values]]
+        pooled = sum(bags.pool(rows, mode) for mode in ("sum", "mean", "max"))
+        return (pooled**2).mean() + (rows**2).sum(), state
+
+    rng = np.random.default_rng(0)
+    table, frozen = rng.normal(size=(2, 20_000, 4)).astype(np.float32)
+    state = {"frozen": frozen, "ids": rng.permutation(20_000).astype(np.int32)}
+    bags = ss.Ragged(rng.integers(50, size=40), [0, 30, 1, 0, 9, 0])
+    gradient = jax.jit(jax.grad(loss_fn, has_aux=True))(table, state, bags)[0]
+    with ss.Trainer(loss_fn, optax.sgd(0.1), table, state=state, tables=["*"]) as trainer:
+        trainer.step(bags)
+        assert_close(trainer.params(), table - 0.1 * gradient)
+
+
 def test_batches_may_lie_on_any_devices():
     devices, optimizer = jax.devices(), optax.sgd(0.1)
     spread = jax.NamedSharding(jax.sharding.Mesh(devices[::-1], "theirs"), jax.P("theirs"))

@@ -13,6 +13,7 @@ from splitstep._cluster.batches import split_batch
 from splitstep._jax.transpiler.calls import flatten_call
 from splitstep.testing import assert_close
 from tests.cluster.memory import run_cluster
+from tests.transpiler.tables_support import quick_jit
 
 LISTS = [[3, 1, 3], [], [7], [], [0, 2], []]
 TABLE = np.random.default_rng(0).integers(3, size=(20, 4)).astype(np.float32)  # With ties for "max".
@@ -64,6 +65,41 @@ def test_padding_touches_no_row():
     with ss.Trainer(loss_fn, optax.sgd(1.0, momentum=0.5), np.zeros(20, np.float32), lazy=True) as trainer:
         trainer.fit(map(ss.Ragged.from_lists, [[[-1, 0]], [[5]], [[]]]))
         assert np.asarray(trainer.params()).tolist() == [-1, -1, 0, 0, 0, 0, -1] + [0] * 13
+
+
+@pytest.mark.parametrize(
+    "look_up",
+    [
+        lambda table, ids: table[ids],
+        lambda table, ids: jnp.take(table, ids * 7 % 20, axis=0),
+        lambda table, ids: (2 * table)[jnp.arange(20)[::-1][ids], 1:3],
+        lambda table, ids: jax.vmap(lambda one: table[one])(ids),
+        lambda table, ids: jax.lax.map(jax.checkpoint(lambda one: table[one]), ids),
+        lambda table, ids: table.T[:, ids],
+    ],
+)
+def test_look_ups_read_zeros_for_padding(look_up):
+    def penalty(table, bags):
+        return (look_up(table, bags.values) ** 2).sum()
+
+    bags = ss.Ragged.from_lists(LISTS)
+    loss, gradient = quick_jit(jax.value_and_grad(penalty))(TABLE, bags)
+    with ss.Trainer(penalty, optax.sgd(1.0), TABLE) as trainer:
+        assert trainer.step(bags) == loss
+        assert_close(trainer.params(), TABLE - gradient)
+
+
+def test_verify_finds_a_mean_that_counts_the_padding():
+    def verify(penalty):
+        def loss_fn(table, bags):
+            return bags.pool(rows := table[bags.values]).mean() + penalty(rows**2)
+
+        bags = ss.Ragged.from_lists(LISTS)
+        run_cluster(lambda _: ss.Trainer(loss_fn, optax.sgd(1.0), TABLE).step(bags), verify=1)
+
+    verify(jnp.sum)
+    with pytest.raises(RuntimeError, match="differs from the plain loop"):
+        verify(jnp.mean)
 
 
 def test_a_thousand_batches_take_a_handful_of_shapes():

@@ -1,7 +1,8 @@
 """`Ragged`: bags of different lengths as one leaf of a batch, and how they are padded to a few shapes.
 
 The padding depends on the batch alone, so that a job that resumes rounds as one that never stopped. It
-repeats a real value, so that it fetches no further row, whatever the loss does to the ids.
+repeats a real value, so that it fetches no further row, whatever the loss does to the ids. The replay in
+`transpiler/keyed` then makes look-ups read zeros for it.
 """
 
 import itertools

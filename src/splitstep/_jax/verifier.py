@@ -137,7 +137,7 @@ class _PlainLoop:
         sums: dict[int, Array] = dict.fromkeys(trained, 0.0)
         states = []
         for rank, witness in witnesses.items():
-            call = flatten_call(witness.batch, witness.args)
+            call = flatten_call(witness.batch, witness.args, pad=False)
             if (call.signature, rank) not in self._gradients:
                 self._gradients[call.signature, rank] = self._gradient(call.signature, rank)
             gradients, state = self._gradients[call.signature, rank](

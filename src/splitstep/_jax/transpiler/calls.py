@@ -58,6 +58,19 @@ class CallSignature(NamedTuple):
         jax.eval_shape(note, self.structs)  # A user's pytree class may accept only arrays.
         return paths
 
+    @property
+    def bags(self) -> dict[int, int]:
+        """The position of each `Ragged`'s values among the arrays, and that of its lengths."""
+        found: dict[int, int] = {}
+
+        def note(arrays: list[Array]) -> None:
+            positions = {id(array): position for position, array in enumerate(arrays)}
+            for bags in filter(_is_ragged, jax.tree.leaves(self.fill(arrays), is_leaf=_is_ragged)):
+                found[positions[id(bags.values)]] = positions[id(bags.lengths)]
+
+        jax.eval_shape(note, self.structs)
+        return found
+
     def fill(self, arrays: list[Array]) -> tuple[PyTree, tuple[PyTree, ...]]:
         """Return the batch and the arguments, with `arrays` in them."""
         remaining = iter(arrays)
@@ -89,12 +102,15 @@ class FlatCall:
             ) from error
 
 
-def flatten_call(batch: PyTree, args: tuple[PyTree, ...], copy: bool = False) -> FlatCall:
-    """Flatten a batch and its arguments. With `copy`, they keep their values if the caller reuses them."""
+def flatten_call(batch: PyTree, args: tuple[PyTree, ...], copy: bool = False, pad: bool = True) -> FlatCall:
+    """Flatten a batch and its arguments. With `copy`, they keep their values if the caller reuses them.
+
+    Without `pad`, bags lose any padding that they have.
+    """
     treedef: Any
     values, treedef = jax.tree.flatten((batch, args), is_leaf=_is_ragged)
     if any(isinstance(value, Ragged | Mapping) for value in values):
-        batch, args = _with_padded_bags((_with_dicts(batch), args))
+        batch, args = _with_resized_bags((_with_dicts(batch), args), pad)
         values, treedef = jax.tree.flatten((batch, args))
     arrays: list[Array] = []
     slots: list[_TracedArgument | _StaticArgument] = []
@@ -141,11 +157,12 @@ def _with_dicts(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: _with_dicts(dict(leaf)) if isinstance(leaf, Mapping) else leaf, tree)
 
 
-def _with_padded_bags(tree: PyTree) -> PyTree:
+def _with_resized_bags(tree: PyTree, pad: bool) -> PyTree:
     treedef: Any
     leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_ragged)
-    padded = iter(pad_together(list(filter(_is_ragged, leaves))))
-    return treedef.unflatten([next(padded) if _is_ragged(leaf) else leaf for leaf in leaves])
+    features = list(filter(_is_ragged, leaves))
+    resized = iter(pad_together(features) if pad else [bags[:] for bags in features])
+    return treedef.unflatten([next(resized) if _is_ragged(leaf) else leaf for leaf in leaves])
 
 
 def _to_numpy(value: Any) -> np.ndarray[Any, Any]:

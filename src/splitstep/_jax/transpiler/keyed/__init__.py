@@ -2,7 +2,7 @@
 
 A 64-bit input enters a program as two int32 arrays. The user's function is traced on the low half, as JAX
 would see it. Each move in that trace is then repeated on the high half, and any other use gets a check that
-the high half holds nothing.
+the high half holds nothing. The padding of a `Ragged` is followed in the same way, in any model.
 
 | Module | Its job |
 |---|---|

@@ -1,6 +1,6 @@
 """Splits a call's 64-bit integers into halves on their way into a program, and joins those that come out."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import jax
@@ -10,7 +10,7 @@ import numpy as np
 from splitstep._jax.transpiler.calls import FlatCall
 from splitstep._jax.transpiler.jaxprs import prune
 from splitstep._jax.transpiler.keyed.rewrite import NO_FAILURE, KeyedParam, KeyRewriter
-from splitstep._jax.transpiler.keyed.values import Keys, as_keys
+from splitstep._jax.transpiler.keyed.values import Keys, as_keys, padded
 from splitstep._jax.transpiler.leaves import struct_of
 from splitstep._jax.transpiler.tracing import DebugInfo, trace
 from splitstep._spec.arrays import Array, ArraySpec, NDArray
@@ -47,11 +47,13 @@ class KeyOutputs:
 class KeyedFunction:
     """A user's function that takes high halves after its inputs, and whose keyed look-ups are marked.
 
+    Its look-ups in any table read zeros for the padding of bags.
+
     Attributes:
-        outputs: Known once the function has been called.
+        outputs: Known once the function has been called, if there are keyed tables.
     """
 
-    outputs: KeyOutputs
+    outputs: KeyOutputs | None = None
 
     def __init__(
         self,
@@ -60,15 +62,20 @@ class KeyedFunction:
         keyed: Collection[int],
         inputs: Sequence[jax.ShapeDtypeStruct],
         wide: Sequence[int],
+        bags: Mapping[int, int],
         debug_info: DebugInfo,
         narrow_outputs: int,
     ) -> None:
-        """`inputs` end with the high halves of those numbered `wide`. The first outputs must stay narrow."""
+        """`inputs` end with the high halves of those numbered `wide`. The first outputs must stay narrow.
+
+        `bags` has the numbers of the inputs that are padded ids, each with that of its lengths.
+        """
         structs, count = [*map(struct_of, params), *inputs[: len(inputs) - len(wide)]], len(params)
         traced = trace(lambda arrays: function(arrays[:count], arrays[count:]), structs, debug_info)
         self._program, self._live = prune(traced)  # Arithmetic whose result is unused is no error.
         self._keyed = {param: params[param] for param in keyed}
         self._wide = wide
+        self._bags = bags
         self._narrow_outputs = narrow_outputs
 
     def __call__(self, params: list[Array], inputs: list[Array]) -> list[Array]:
@@ -77,7 +84,9 @@ class KeyedFunction:
             args[param] = KeyedParam(params[param], array.path)
         for number, high in zip(self._wide, inputs[len(inputs) - len(self._wide) :], strict=True):
             args[len(params) + number] = replace(as_keys(inputs[number]), high=high, narrowed=True)
-        rewriter = KeyRewriter({array.rows for array in self._keyed.values()})
+        for number, lengths in self._bags.items():
+            args[len(params) + number] = padded(args[len(params) + number], inputs[lengths])
+        rewriter = KeyRewriter({array.rows for array in self._keyed.values()}, bool(self._bags))
         outputs, highs = [], {}
         for number, result in enumerate(rewriter.run(self._program, [args[n] for n in self._live])):
             if number < self._narrow_outputs:
@@ -87,6 +96,8 @@ class KeyedFunction:
                 highs[number] = result.high
             else:
                 outputs.append(rewriter.plain(result, "is returned after a cast"))
+        if not self._keyed:  # Only bags were followed: no key can overflow.
+            return outputs
         self.outputs = KeyOutputs(tuple(highs), tuple(rewriter.errors))
         return [*outputs, *highs.values(), jnp.asarray(rewriter.failure)]
 

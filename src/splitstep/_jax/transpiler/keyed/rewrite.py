@@ -79,10 +79,11 @@ class KeyRewriter:
         errors: The message of each check.
     """
 
-    def __init__(self, declared_rows: Collection[int]) -> None:
+    def __init__(self, declared_rows: Collection[int], has_bags: bool = False) -> None:
         self.failure: Array = NO_FAILURE
         self.errors: list[str] = []
         self._declared_rows = declared_rows
+        self._has_bags = has_bags
         self._around: list[JaxprEqn] = []
 
     def run(self, program: ClosedJaxpr, args: Sequence[Value]) -> list[Keys | Array]:
@@ -109,7 +110,10 @@ class KeyRewriter:
         for eqn in program.jaxpr.eqns:
             self._around.append(eqn)
             with in_place_of(eqn):
-                known.update(zip(eqn.outvars, self._equation(eqn, read(known, eqn.invars)), strict=True))
+                results = self._equation(eqn, operands := read(known, eqn.invars))
+                if self._has_bags and eqn.primitive in (primitives.gather_p, primitives.dynamic_slice_p):
+                    results = [values.without_padding(eqn, results[0], operands[1:])]
+                known.update(zip(eqn.outvars, results, strict=True))
             self._around.pop()
         return read(known, program.jaxpr.outvars)
 

@@ -161,6 +161,35 @@ def with_flags_of(result: Array, operands: Sequence[Any]) -> Keys | Array:
     return replace(as_keys(result), flags=jnp.broadcast_to(joined, result.shape))
 
 
+def padded(values: Keys | Array, lengths: Array) -> Keys:
+    """Return the values of a `Ragged`, flagged where they are its padding."""
+    keys = as_keys(values)
+    is_padding = lax.broadcasted_iota(np.int32, keys.low.shape, 0) >= lengths.astype(np.int32).sum(
+        dtype=np.int32
+    )
+    return replace(keys, flags=is_padding.astype(np.int32) * PADDING)
+
+
+def without_padding(eqn: JaxprEqn, result: Keys | Array, indices: Sequence[Any]) -> Keys | Array:
+    """Return what a `gather` or a `dynamic_slice` read, with zeros where an index is padding.
+
+    Integers may be the ids of another look-up, so they keep their values and become padding themselves.
+    """
+    flags = [each.flags & PADDING for each in indices if isinstance(each, Keys) and each.flags is not None]
+    if not flags:
+        return result
+    array, found = result.array if isinstance(result, Keys) else result, functools.reduce(operator.or_, flags)
+    axes: list[int] = []
+    if eqn.primitive.name == "gather":
+        axes = [axis for axis in range(array.ndim) if axis not in eqn.params["dimension_numbers"].offset_dims]
+        found = found.max(axis=-1)
+    found = lax.broadcast_in_dim(found, array.shape, axes)
+    if jnp.issubdtype(array.dtype, jnp.integer):
+        keys = as_keys(result)
+        return replace(keys, flags=keys.flags_or_zeros() | found)
+    return lax.select(found != 0, jnp.zeros_like(array), array)
+
+
 def _extension(low: Array, dtype: Any) -> Array:
     """Return the high half of a key that fits in 32 bits."""
     return low >> 31 if jnp.issubdtype(dtype, jnp.signedinteger) else jnp.zeros_like(low)

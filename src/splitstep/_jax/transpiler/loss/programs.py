@@ -144,9 +144,14 @@ def _trace(
     is_loss = loss_fn is not None
     leaves, states = model.params.leaves, len(carried) * is_loss
     keyed = None
-    if model.keyed:
+    bags = {
+        len(carried) + values: len(carried) + lengths
+        for values, lengths in signature.bags.items()
+        if inputs[len(carried) + values].dtype.kind in "iu"
+    }
+    if model.keyed or bags:
         wide = [len(carried) + number for number in signature.wide]
-        keyed = KeyedFunction(flat, leaves, model.keyed, inputs, wide, debug_info, is_loss + states)
+        keyed = KeyedFunction(flat, leaves, model.keyed, inputs, wide, bags, debug_info, is_loss + states)
     lookups = trace_lookups(
         keyed or flat, leaves, inputs, fixed, None if keyed else debug_info, is_loss, states, model.keyed
     )
