@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from splitstep._spec.arrays import ArraySpec
-from splitstep._spec.keyed import KEY_BYTES, Keyed, describe_counts
+from splitstep._spec.key_counts import describe_counts
+from splitstep._spec.keyed import KEY_BYTES, Keyed
 
 
 @dataclass(frozen=True)
