@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from splitstep import torch as torch
+    from splitstep._checkpoint.matching import WarmStart as WarmStart
     from splitstep._cluster.job import job as job
     from splitstep._engine.checkpoints import Checkpoint as Checkpoint
     from splitstep._jax.ragged import Ragged as Ragged
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from splitstep._jax.transpiler.transpile import transpile as transpile
     from splitstep._launch.local import local as local
     from splitstep._load import load as load
+    from splitstep._reader import Reader as Reader
     from splitstep._spec.strategies import AllReduce as AllReduce
     from splitstep._spec.strategies import Geo as Geo
     from splitstep._spec.strategies import Hybrid as Hybrid
@@ -31,8 +33,10 @@ _HOMES = {
     "Hybrid": "_spec.strategies",
     "Plan": "_jax.transpiler.plan",
     "Ragged": "_jax.ragged",
+    "Reader": "_reader",
     "Servers": "_spec.strategies",
     "Trainer": "_jax.trainer",
+    "WarmStart": "_checkpoint.matching",
     "data_parallel": "_jax.spmd",
     "job": "_cluster.job",
     "load": "_load",

@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 from splitstep import _checkpoint as ck
-from splitstep._checkpoint import chunks
+from splitstep._checkpoint import columns
 from tests.checkpoint.helpers import assert_same_bits, files_in, params_at, save
 
 ROWS = 2000
@@ -24,7 +24,7 @@ def save_step(folder, step):
 
 def check(folder):
     """The steps of the checkpoint and of the newest in the series. All must be whole."""
-    found = [ck.open_checkpoint(path) for path in (folder / "single", *ck.series(folder / "series"))]
+    found = [ck.open_checkpoint(path) for path in (folder / "single", *ck.list_series(folder / "series"))]
     for saved in found:
         saved.verify()
         assert_same_bits(saved.read("params"), params_at(saved.manifest.step_count, ROWS))
@@ -90,5 +90,5 @@ def size_limit(folder):
 
 
 if __name__ == "__main__":
-    chunks.CHUNK_BYTES = 8192
+    columns.CHUNK_BYTES = 8192
     globals()[sys.argv[1]](Path(sys.argv[2]))

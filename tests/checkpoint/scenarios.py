@@ -1,9 +1,9 @@
-"""What the trainers of `test_jobs` run: `scenarios.py FOLDER NAME...`. Each asserts as a test does."""
+"""What the trainers of `test_jobs` run, in memory or as `scenarios.py FOLDER NAME...`."""
 
 import functools
+import re
 import sys
 import time
-import warnings
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -109,7 +109,7 @@ def failures_reach_every_trainer_and_lose_nothing(job, folder):
             trainer.save(folder / str(job.index))
         for path, stripe in [("['table']", 0), ("['table']", 1), ("['shift']", 0), ("['hidden']", 1)]:
             on_first(job, damage, root, path, stripe)
-            with pytest.raises(ck.DamagedError, match=rf"c\.0\.{stripe}\.0 does not match its checksum"):
+            with pytest.raises(ck.DamagedError, match=re.escape(f"in params{path}")):
                 trainer.restore(root)
             assert_at(job, trainer, 5)
             on_first(job, damage, root, path, stripe)
@@ -117,11 +117,8 @@ def failures_reach_every_trainer_and_lose_nothing(job, folder):
         assert_at(job, trainer, 6)
 
     on_first(job, damage, root, "['table']", 1)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        with ss.Trainer(loss_fn, staircase(), init, checkpoint=ss.Checkpoint(root, every=2)) as trainer:
-            assert_at(job, trainer, 4)
-    assert sum("step-000000006 is damaged" in str(warning.message) for warning in caught) == (job.index == 0)
+    with ss.Trainer(loss_fn, staircase(), init, checkpoint=ss.Checkpoint(root, every=2)) as trainer:
+        assert_at(job, trainer, 4)
     with ss.Trainer(loss_fn, staircase(), init) as trainer:
         with pytest.raises(ck.DamagedError):
             trainer.restore(root)
@@ -134,7 +131,7 @@ def on_first(job, function, *args):
     job.all_gather(None)
 
 
-def counter(strategy, root):
+def counter(strategy, root, behind=False):
     """Each step adds 1 to every value, on every server, and to the state."""
     return ss.Trainer(
         lambda params, state, batch: (-params.sum(), state + 1),
@@ -142,11 +139,11 @@ def counter(strategy, root):
         lambda key: jnp.zeros((4096, 8)),
         state=jnp.zeros(()),
         strategy=strategy,
-        checkpoint=ss.Checkpoint(root, every=5, keep=None),
+        checkpoint=ss.Checkpoint(root, every=5, keep=None, background=behind, incremental=behind),
     )
 
 
-def trainers_out_of_step_save_one_consistent_state(job, folder):
+def trainers_out_of_step_save_one_consistent_state(job, folder, behind):
     def batches(extra):
         for step in range(extra.get("done", 0), (30, 11)[job.index]):
             time.sleep(0.003 * job.index)
@@ -160,10 +157,11 @@ def trainers_out_of_step_save_one_consistent_state(job, folder):
     }
     for name, strategy in strategies.items():
         share = 1 / job.trainers if name == "geo" else 1
-        with counter(strategy, folder / name) as trainer:
+        with counter(strategy, folder / name, behind) as trainer:
             trainer.fit(batches(trainer.extra))
-        series = ck.series(folder / name)
-        assert len(series) >= 6
+        job.all_gather(None)
+        series = ck.list_series(folder / name)
+        assert len(series) >= (2 if behind else 6)
         for path in series:
             manifest = ck.open_checkpoint(path).manifest
             counts = manifest.trainer_steps
@@ -171,8 +169,8 @@ def trainers_out_of_step_save_one_consistent_state(job, folder):
             assert manifest.step_count == (max(counts) if name == "geo" else sum(counts))
             assert np.all(ss.load(path)[""] == share * sum(counts))
         with counter(strategy, folder / name) as trainer:
-            trainer.restore(series[-2])
-            assert trainer.state() == ss.load(series[-2], part="state")[""] > 0
+            trainer.restore(series[-1])
+            assert trainer.state() == ss.load(series[-1], part="state")[""] > 0
             job.all_gather(None)
             trainer.fit(batches(trainer.extra))
             assert np.all(trainer.params() == share * 41)

@@ -13,6 +13,7 @@ import pytest
 from splitstep import _checkpoint as ck
 from tests.checkpoint import saver
 
+pytestmark = pytest.mark.processes
 ROOT = Path(__file__).parents[2]
 SAVER = [sys.executable, "-m", "tests.checkpoint.saver"]
 
@@ -72,4 +73,4 @@ def test_a_save_while_the_interpreter_exits(tmp_path):
     script += "atexit.register(saver.save_step, pathlib.Path(sys.argv[1]), 3)"
     output_of(sys.executable, "-c", script, tmp_path)
     assert saver.check(tmp_path) == (3, 3)
-    assert len(ck.series(tmp_path / "series")) == 1
+    assert len(ck.list_series(tmp_path / "series")) == 1

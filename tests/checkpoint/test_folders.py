@@ -1,16 +1,14 @@
-"""Saving and pruning touch nothing but checkpoints."""
+"""Saving touches nothing but checkpoints, and loses none."""
 
+import errno
 import os
+import stat
 from pathlib import Path
 
 import pytest
 
 from splitstep import _checkpoint as ck
-from tests.checkpoint.helpers import assert_same_bits, draft_of, files_in, params_at, save, write_params
-
-
-def steps(root):
-    return [int(path.name.removeprefix("step-")) for path in ck.series(root)]
+from tests.checkpoint.helpers import assert_same_bits, files_in, params_at, save, stage
 
 
 def test_what_is_not_a_checkpoint_is_never_overwritten(tmp_path):
@@ -26,11 +24,11 @@ def test_what_is_not_a_checkpoint_is_never_overwritten(tmp_path):
     assert thesis.read_text() == "mine"
 
 
-@pytest.mark.parametrize("path", ["", "gs://bucket/model", Path("s3://bucket/model")])
+@pytest.mark.parametrize("path", ["", "s3://", "gs://bucket/../a", Path("http://host/model")])
 def test_a_path_that_names_no_folder(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ValueError, match="must name a folder in a file system"):
-        draft_of(path, {})
+    with pytest.raises(ValueError, match="must name a folder, or be like s3://bucket/name"):
+        ck.begin(path)
 
 
 @pytest.mark.parametrize("harm", [lambda file: None, os.unlink, lambda file: file.write_text("{")])
@@ -43,43 +41,64 @@ def test_saving_again_replaces_the_checkpoint_and_keeps_files_beside_it(tmp_path
     assert set(os.listdir(tmp_path)) == {saved.contents.group, "notes.txt", "splitstep-manifest.json"}
 
 
-def test_of_two_saves_at_once_the_later_wins_and_the_other_is_told(tmp_path):
-    first = draft_of(tmp_path, params_at(1))
-    receipts = write_params(first, params_at(1))
-    save(tmp_path, params_at(2))
+def test_of_two_saves_at_once_the_later_wins_and_the_other_is_told(root):
+    first = stage(root, params_at(1))
+    saved = save(root, params_at(2))
     with pytest.raises(ck.CheckpointError, match="another job is saving"):
-        ck.commit(first, receipts)
-    ck.discard(first)
-    assert_same_bits(ck.open_checkpoint(tmp_path).read("params"), params_at(2))
+        ck.commit(*first)
+    assert_same_bits(ck.open_checkpoint(root).read("params"), params_at(2))
+    assert set(root.names()) == {saved.contents.group, ck.FILE_NAME}
 
 
-def test_a_series_is_ordered_by_step_and_pruned_of_its_own_only(tmp_path):
-    root = tmp_path / "run"
-    assert steps(root) == []
-    for step in (2, 5, 10, 999_999_999, 1_000_000_000):
-        save(ck.step_path(root, step), params_at(step), step=step)
-    draft_of(ck.step_path(root, 2_000_000_000), params_at(0))
-    save(root / "best", params_at(0))
-    save(tmp_path / "elsewhere", params_at(0))
-    ck.step_path(root, 1).symlink_to(tmp_path / "elsewhere")
-    ck.step_path(root, 3).mkdir()
-    for step in (2, 3):
-        (ck.step_path(root, step) / "notes.txt").write_text("mine")
-    assert ck.open_checkpoint(root).manifest.step_count == 1_000_000_000
+@pytest.mark.parametrize("earlier", [False, True])
+def test_a_commit_to_an_object_store_is_undone_if_it_was_revoked_meanwhile(bucket, monkeypatch, earlier):
+    if earlier:
+        save(bucket, params_at(0))
+    first, is_file, later = stage(bucket, params_at(1)), type(bucket).is_file, []
 
-    ck.prune(root, keep=2)
-    assert steps(root) == [1_000_000_000, 999_999_999, 1]
-    assert len(os.listdir(root)) == 6
-    assert [os.listdir(ck.step_path(root, step)) for step in (2, 3)] == [["notes.txt"]] * 2
-    ck.open_checkpoint(root / "best").verify()
-    ck.open_checkpoint(tmp_path / "elsewhere").verify()
+    def overtaken(path):
+        found = is_file(path)
+        if path == first[0].group / "pending" and not later:
+            later.append(None)
+            later[0] = stage(bucket, params_at(2))
+        return found
+
+    monkeypatch.setattr(type(bucket), "is_file", overtaken)
+    with pytest.raises(ck.CheckpointError, match="another job is saving"):
+        ck.commit(*first)
+    if earlier:
+        assert_same_bits(ck.open_checkpoint(bucket).read("params"), params_at(0))
+    else:
+        with pytest.raises(ck.MissingError):
+            ck.open_checkpoint(bucket)
+    ck.commit(*later[0])
+    assert_same_bits(ck.open_checkpoint(bucket).read("params"), params_at(2))
 
 
-def test_after_a_fall_back_later_checkpoints_do_not_push_out_new_ones(tmp_path):
-    for step in (10, 30, 20):
-        save(ck.step_path(tmp_path, step), params_at(step))
-    ck.prune(tmp_path, keep=1, upto=20)
-    assert steps(tmp_path) == [30, 20]
+def test_a_path_is_refused_before_anything_is_written_or_else_works(tmp_path):
+    deep = tmp_path.joinpath(*["a" * 100] * ((3900 - len(str(tmp_path))) // 101))
+    longest = deep / ("b" * (4096 - 128 - len(str(deep)) - 1))
+    with pytest.raises(ck.CheckpointError, match="its path is over 3,968 bytes"):
+        ck.mark(f"{longest}b")
+    with pytest.raises(OSError, match="File name too long"):
+        save(tmp_path / ("c" * 300), params_at(0))
+    assert not os.listdir(tmp_path)
+    ck.unmark(ck.mark(longest))
+    assert_same_bits(save(ck.step_path(longest, 1), params_at(1)).read("params"), params_at(1))
+
+
+@pytest.mark.parametrize(("code", "works"), [(errno.EINVAL, True), (errno.EIO, False)])
+def test_a_folder_that_cannot_be_synced(tmp_path, monkeypatch, code, works):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    if works:
+        save(tmp_path / "c", params_at(0)).verify()
+    else:
+        with pytest.raises(OSError):
+            save(tmp_path / "c", params_at(0))
 
 
 def test_a_series_and_a_single_checkpoint_do_not_share_a_folder(tmp_path):
@@ -88,7 +107,7 @@ def test_a_series_and_a_single_checkpoint_do_not_share_a_folder(tmp_path):
     with pytest.raises(ck.CheckpointError, match="not a checkpoint"):
         save(tmp_path, params_at(1))
     with pytest.raises(ck.CheckpointError, match="is a single checkpoint"):
-        ck.series(single)
+        ck.list_series(single)
 
 
 def test_a_mark_is_visible_until_removed_and_is_in_nobodys_way(tmp_path):

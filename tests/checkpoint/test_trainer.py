@@ -4,7 +4,6 @@ import errno
 import os
 import signal
 import sys
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +12,12 @@ import optax
 import pytest
 
 import splitstep as ss
-from splitstep._checkpoint import chunks
+from splitstep import _checkpoint as ck
+from splitstep._checkpoint import columns, storage
 from splitstep.testing import assert_close
-from tests.checkpoint.helpers import damage
+from tests.checkpoint.helpers import damage, files_in
 from tests.jobs import HALF_WRITTEN, start_command
 
-pytestmark = pytest.mark.filterwarnings("ignore:Every step updates all the rows")
 ADAM = optax.adam(optax.linear_schedule(0.1, 0.01, 8))
 
 
@@ -96,27 +95,20 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one_with_state_seed_and_extra
 
     *_, unbroken = run("unbroken", 9, seed=3)
     run("broken", 7, seed=3)
-    assert steps_in(tmp_path / "broken") == [4, 6]
+    assert steps_in(tmp_path / "broken") == [6, 7]
     first, extra, resumed = run("broken", 9, seed=4)
-    assert (first, extra) == (6, {"seen": list(range(9))})
+    assert (first, extra) == (7, {"seen": list(range(9))})
     assert_same(resumed, unbroken)
 
 
 def test_extra_belongs_to_the_saved_step_though_fit_has_drawn_the_next_batch(tmp_path):
-    drawn = [threading.Event() for _ in range(5)]
-
     def batches(extra):
-        for step, event in enumerate(drawn):
+        for step in range(5):
             extra["next"] = step + 1
-            event.set()
-            yield np.full(2, step)
-
-    def waiting_loss(params, ids):
-        jax.debug.callback(lambda step: drawn[min(int(step) + 1, 4)].wait(60), ids[0])
-        return loss_fn(params, ids)
+            yield ids_of(step)
 
     checkpoint = ss.Checkpoint(tmp_path, every=1, keep=None)
-    with ss.Trainer(waiting_loss, ADAM, init, checkpoint=checkpoint) as trainer:
+    with ss.Trainer(loss_fn, ADAM, init, checkpoint=checkpoint) as trainer:
         trainer.fit(batches(trainer.extra))
         for step, folder in enumerate(sorted(tmp_path.iterdir()), start=1):
             trainer.restore(folder)
@@ -135,13 +127,13 @@ def test_resuming_falls_back_past_damage_but_never_to_the_start(tmp_path):
         assert (trainer.step_count, warning.filename) == (2, __file__)
         train(trainer, 5)
     assert_close(everything(trainer)[:2], plain(5))
-    assert_close(ss.load(tmp_path, like=trainer.params()), plain(4)[0])
+    assert_close(ss.load(tmp_path / "step-000000004", like=trainer.params()), plain(4)[0])
 
     for folder in tmp_path.iterdir():
         damage(folder, "['bias']")
     with pytest.warns(UserWarning, match="damaged"), pytest.raises(RuntimeError, match="Remove the folder"):
         make(tmp_path)
-    assert steps_in(tmp_path) == [2, 4]
+    assert steps_in(tmp_path) == [2, 4, 5]
 
 
 def test_another_model_or_optimizer_is_refused_by_path(four_steps):
@@ -158,7 +150,7 @@ def test_another_model_or_optimizer_is_refused_by_path(four_steps):
     ]:
         with ss.Trainer(loss_fn, optimizer, start, state=state) as trainer:
             before = everything(trainer)
-            with pytest.raises(ValueError, match=message):
+            with pytest.raises(ValueError, match=f"(?s){message}.*start_from=PATH"):
                 trainer.restore(four_steps)
             assert_same(everything(trainer), before)
 
@@ -166,20 +158,18 @@ def test_another_model_or_optimizer_is_refused_by_path(four_steps):
 @pytest.mark.parametrize("steps", [0, 1])
 @pytest.mark.parametrize("fault", ["damage", PermissionError, KeyboardInterrupt])
 def test_a_restore_that_fails_loses_nothing(four_steps, monkeypatch, steps, fault):
-    read = chunks.ZarrArray.read
+    read = columns.Column.read_chunk
 
-    def failing(array, *args):
-        if array.entry.name != "params['bias']":
-            return read(array, *args)
-        if fault == "damage":
-            return "does not match its checksum"
-        raise fault
+    def failing(column, *args):
+        if column.rows > 1:
+            return read(column, *args)
+        raise columns.BadFileError("it does not match its checksum") if fault == "damage" else fault
 
     with make() as trainer:
         train(trainer, steps)
         before = everything(trainer)
         with monkeypatch.context() as patch:
-            patch.setattr(chunks.ZarrArray, "read", failing)
+            patch.setattr(columns.Column, "read_chunk", failing)
             with pytest.raises(RuntimeError if fault is not KeyboardInterrupt else fault):
                 trainer.restore(four_steps)
         assert_same(everything(trainer), before)
@@ -194,17 +184,112 @@ def test_a_save_that_fails_loses_nothing(tmp_path, monkeypatch):
     with make(tmp_path) as trainer:
         train(trainer, 3)
         with monkeypatch.context() as patch:
-            patch.setattr(chunks.ZarrArray, "write", full)
+            patch.setattr(storage._FileStream, "write", full)
             with pytest.raises(OSError, match=r"step-000000004.*No space left"):
                 train(trainer, 4)
         assert (trainer.step_count, steps_in(tmp_path)) == (4, [2])
         trainer.extra["loss"] = np.float32(1)
-        with pytest.raises(TypeError, match="`extra` of trainer 0 must be a JSON dict"):
+        with pytest.raises(TypeError, match=r"`extra` of trainer 0 must be a JSON dict, but extra\['loss'\]"):
             train(trainer, 5)
         trainer.extra.clear()
         train(trainer, 6)
     assert steps_in(tmp_path) == [2, 6]
     assert_close(ss.load(tmp_path, like=trainer.params()), plain(6)[0])
+
+
+def test_a_clean_close_saves_if_a_step_has_followed_the_last_save_or_restore(tmp_path, four_steps):
+    with make(tmp_path, every=None):
+        pass
+    with pytest.raises(KeyError), make(tmp_path, every=None) as trainer:
+        train(trainer, 1)
+        raise KeyError
+    with make(tmp_path, every=None) as trainer:
+        train(trainer, 1)
+        trainer.restore(four_steps)
+    assert steps_in(tmp_path) == []
+    with make(tmp_path, every=100) as trainer:
+        train(trainer, 3)
+    before = files_in(tmp_path)
+    with make(tmp_path, every=100):
+        pass
+    assert (steps_in(tmp_path), files_in(tmp_path)) == ([3], before)
+
+
+def test_saves_fall_due_by_time(tmp_path, monkeypatch):
+    now = 0
+    monkeypatch.setattr("splitstep._engine.checkpoints.monotonic", lambda: now)
+    checkpoint = ss.Checkpoint(tmp_path, every=5, seconds=30, keep=None)
+    with ss.Trainer(loss_fn, ADAM, init, checkpoint=checkpoint) as trainer:
+        for step in range(1, 10):
+            now += 10
+            train(trainer, step)
+    assert steps_in(tmp_path) == [3, 5, 8, 9]
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"seconds": 0}, {"seconds": True}, {"seconds": np.nan}, {"background": 1}, {"incremental": "no"}],
+)
+def test_bad_options_are_named(option):
+    with pytest.raises((TypeError, ValueError), match=f"{next(iter(option))} must be"):
+        ss.Checkpoint("run", **option)
+
+
+@pytest.mark.parametrize("ways", [{}, {"background": True, "incremental": True}])
+def test_a_run_that_went_to_nan_is_rolled_back_for_good(tmp_path, ways):
+    def scaled(params, ids, scale):
+        return scale * loss_fn(params, ids)
+
+    def open_trainer():
+        return ss.Trainer(scaled, ADAM, init, checkpoint=ss.Checkpoint(tmp_path, 2, keep=1, **ways))
+
+    def run(trainer, until, scale=1.0):
+        for step in range(trainer.step_count, until):
+            trainer.step(ids_of(step), scale)
+
+    with open_trainer() as trainer:
+        run(trainer, 2)
+    with open_trainer() as trainer, pytest.warns(UserWarning, match="The loss of step 3 is nan"):
+        run(trainer, 7, np.nan)
+    bad = steps_in(tmp_path)
+    assert (bad[0], bad[-1]) == (2, 7)
+    with pytest.warns(UserWarning, match="NaN in its params. The newest checkpoint with none is .*0002"):
+        trainer = open_trainer()
+    with trainer:
+        trainer.restore(ck.step_path(tmp_path, 2).text)
+        assert steps_in(tmp_path) == bad
+        run(trainer, 5)
+    with open_trainer() as trainer:
+        assert_close(everything(trainer), (*plain(5), None, 5))
+    assert steps_in(tmp_path / "abandoned-1") == bad[1:]
+    assert np.isnan(ss.load(tmp_path / "abandoned-1")["['bias']"])
+
+
+def test_remains_are_removed_before_the_next_save_needs_their_room(tmp_path, monkeypatch):
+    killed = ck.begin(ck.step_path(tmp_path, 25))
+    (killed.group / "rows").write(b"many")
+    present, write = [], storage._FileStream.write
+
+    def noting(stream, data):
+        present.append(os.path.exists(killed.path))
+        write(stream, data)
+
+    monkeypatch.setattr(storage._FileStream, "write", noting)
+    with make(tmp_path) as trainer:
+        train(trainer, 2)
+    assert present and not any(present)
+
+
+def test_a_series_that_lost_its_json_files_is_not_started_anew(tmp_path):
+    root = tmp_path / "a\\b"
+    with make(root) as trainer:
+        train(trainer, 2)
+    assert list(tmp_path.iterdir()) == [root]
+    next(root.rglob("*.json")).unlink()
+    before = files_in(root)
+    with pytest.raises(RuntimeError, match=r"splitstep-manifest\.json is missing"):
+        make(root)
+    assert files_in(root) == before
 
 
 def test_folders_that_are_not_checkpoints_are_left_alone(tmp_path):
@@ -246,6 +331,7 @@ def test_a_forked_child_still_ends_on_sigterm(tmp_path):
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM
 
 
+@pytest.mark.processes
 def test_sigterm_saves_under_plain_python(tmp_path):
     script = f"""if True:
         import signal

@@ -4,7 +4,7 @@ import numpy as np
 
 from splitstep._cluster.context import current_context
 from splitstep._engine.engine import Engine
-from splitstep._engine.frontend import Options, StepResult
+from splitstep._engine.frontend import CheckpointHooks, Options, StepResult
 from splitstep._spec.arrays import ArraySpec, Rows, Scratch
 from splitstep._spec.messages import Update
 from splitstep._spec.model import ModelSpec
@@ -49,7 +49,7 @@ class ClippedSGD:
             store.writable(param)[rows] -= RATE * gradient / max(float(np.sqrt(squares)) / max_norm, 1)
 
 
-class NumpyTrainer:
+class NumpyTrainer(CheckpointHooks):
     can_start_again = between_steps = True
 
     def __init__(self, strategy, dtype=np.float64, **options):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 _MOST_LISTED = 10
 
@@ -19,20 +18,24 @@ class MissingError(CheckpointError, FileNotFoundError):
     """There is no checkpoint at a path."""
 
 
+class ReplacedError(CheckpointError):
+    """Another save took a checkpoint's place while it was being read."""
+
+
 class MismatchError(CheckpointError, ValueError):
     """A checkpoint holds another model."""
 
 
 class StorageError(CheckpointError, OSError):
-    """The file system refused: it is full, say, or read-only."""
+    """The file system or object store refused: it is full, say, read-only or unreachable."""
 
 
-def damaged(folder: Path, *findings: str) -> DamagedError:
+def damaged(folder: object, *findings: str) -> DamagedError:
     return DamagedError(f"The checkpoint {folder} is damaged:{listed(findings)}")
 
 
 def listed(findings: Sequence[str]) -> str:
-    """The end of a message: one finding on the same line, or the first few on lines of their own."""
+    """Formats the end of a message: one finding on the same line, or the first few on lines of their own."""
     if len(findings) == 1:
         return f" {findings[0]}."
     more = [f"and {len(findings) - _MOST_LISTED} more"] if len(findings) > _MOST_LISTED else []
@@ -40,8 +43,8 @@ def listed(findings: Sequence[str]) -> str:
 
 
 @contextmanager
-def storage(action: str, path: Path) -> Iterator[None]:
-    """Says what we were doing when the file system refused."""
+def storage_errors(action: str, path: object) -> Iterator[None]:
+    """Turns an `OSError` into a `StorageError` that says what was being done."""
     try:
         yield
     except CheckpointError:

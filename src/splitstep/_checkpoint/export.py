@@ -1,4 +1,4 @@
-"""A checkpoint's params as a safetensors file.
+"""Writes a checkpoint's params, and its state if asked, as a safetensors file.
 
 The safetensors library wants every array in memory at once, so we stream the format ourselves: the
 length of a JSON header, the header, and the arrays' bytes with no gaps.
@@ -7,15 +7,18 @@ length of a JSON header, the header, and the arrays' bytes with no gaps.
 import json
 import os
 import uuid
+import zlib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from splitstep._checkpoint import folders
-from splitstep._checkpoint.errors import CheckpointError, storage
-from splitstep._checkpoint.manifest import FILE_NAME, Entry
-from splitstep._checkpoint.reading import Saved
+from splitstep._checkpoint.contents import FILE_NAME, GROUP_NAME
+from splitstep._checkpoint.errors import CheckpointError, storage_errors
+from splitstep._checkpoint.manifest import Entry
+from splitstep._checkpoint.reading import CheckpointReader
+from splitstep._checkpoint.storage import LocalPath
 
 _DTYPES = {
     "bool": "BOOL",
@@ -32,41 +35,60 @@ _DTYPES = {
 }
 
 
-def export_params(saved: Saved, file: Path) -> None:
-    """Names the tensors by their paths. `file` appears, or is replaced, only once it is whole."""
+def exported_entries(saved: CheckpointReader, state: bool) -> dict[str, Entry]:
+    """Returns the arrays that an export holds, by the names of their tensors.
+
+    A PyTorch model's are those of its `state_dict`, buffers included. Of a JAX model, params are named by
+    their paths, and `state` has "state" before them.
+    """
+    manifest = saved.manifest
+    tensors = {entry.path: entry for entry in saved.entries("params")}
+    if manifest.frontend.get("framework") == "torch":
+        skipped = manifest.frontend.get("non_persistent", ())
+        tensors |= {entry.path: entry for entry in saved.entries("state") if entry.path not in skipped}
+    elif state:
+        tensors |= {entry.name: entry for entry in saved.entries("state")}
+    return tensors | {alias: tensors[path] for alias, path in manifest.aliases.items() if path in tensors}
+
+
+def export(saved: CheckpointReader, tensors: Mapping[str, Entry], file: Path) -> None:
+    """Writes arrays under the given names. `file` appears, or is replaced, only once it is whole."""
     # Widest first, so that every tensor is aligned.
-    entries = sorted(saved.entries("params"), key=lambda entry: -entry.dtype.itemsize)
-    header = _header(entries, saved.manifest.step_count)
+    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+    header = _header(tensors, saved.manifest.step_count)
     file = Path(os.path.realpath(file))
-    unfinished = file.parent / f".splitstep-export-{uuid.uuid4().hex}"
-    with storage("write", file):
+    prefix = f".splitstep-export-{zlib.crc32(os.fsencode(file.name)):08x}-"
+    unfinished = file.parent / f"{prefix}{uuid.uuid4().hex}"
+    with storage_errors("write", file):
         if file.exists() and not file.is_file():
             raise CheckpointError(f"Cannot write {file}: it is not a regular file.")
-        if file.name == FILE_NAME or file.is_relative_to(saved.path / saved.contents.group):
+        if file.name == FILE_NAME or any(GROUP_NAME.fullmatch(folder.name) for folder in file.parents):
             raise CheckpointError(f"Cannot write {file}: it is part of a checkpoint.")
         if not file.parent.is_dir():
             raise CheckpointError(f"Cannot write {file}: there is no folder {file.parent}.")
+        for remains in file.parent.glob(f"{prefix}*"):  # Of an export to this file that was killed.
+            remains.unlink(missing_ok=True)
         try:
             with unfinished.open("xb") as stream:
                 stream.write(len(header).to_bytes(8, "little") + header)
-                for entry in entries:
+                for entry in tensors.values():
                     for piece in saved.pieces(entry):
                         stream.write(piece.view(np.uint8).data)
                 stream.flush()
                 os.fsync(stream.fileno())
             unfinished.replace(file)
-            folders.sync(file.parent)
+            LocalPath(str(file.parent)).sync()
         finally:
             unfinished.unlink(missing_ok=True)
 
 
-def _header(entries: list[Entry], step_count: int) -> bytes:
+def _header(tensors: Mapping[str, Entry], step_count: int) -> bytes:
     fields: dict[str, Any] = {"__metadata__": {"step_count": str(step_count)}}
     offset = 0
-    for entry in entries:
+    for name, entry in tensors.items():
         if entry.dtype.name not in _DTYPES:
             raise CheckpointError(f"Cannot export {entry.name}: safetensors has no {entry.dtype}.")
         span = [offset, offset := offset + entry.nbytes]
-        fields[entry.path] = {"dtype": _DTYPES[entry.dtype.name], "shape": entry.shape, "data_offsets": span}
+        fields[name] = {"dtype": _DTYPES[entry.dtype.name], "shape": entry.shape, "data_offsets": span}
     header = json.dumps(fields, separators=(",", ":")).encode()
     return header + b" " * (-len(header) % 8)

@@ -1,241 +1,214 @@
-"""The life of a checkpoint's folder, and a series of such folders.
+"""The life of one checkpoint's folder: begun, committed, replaced, removed.
 
-A folder holds a manifest and the group of arrays that it names. A save fills a new group beside the
-old one, with its manifest inside as `pending`; renaming that over the old manifest is the commit.
-A group is finished if it has its `zarr.json` and no `pending`, which tells a checkpoint that lost its
-manifest from a save that was cut short. Nothing is ever deleted but files of these names.
+A folder holds a manifest and the group of arrays that it names. A save fills a new group beside the old
+one, and publishing its manifest is the commit. Every group that is no checkpoint's says so by a marker
+file. So arrays with neither a marker nor a manifest are a checkpoint that lost files, and are not cleared
+away as remains. Nothing is ever deleted but manifests and groups.
 """
 
-import json
 import os
 import re
-import shutil
 import uuid
 from contextlib import suppress
-from pathlib import Path
 
-from splitstep._checkpoint import manifest
-from splitstep._checkpoint.errors import CheckpointError, DamagedError, MissingError, damaged, storage
+from splitstep._checkpoint import contents
+from splitstep._checkpoint.contents import FILE_NAME, GROUP_NAME, STEP_NAME, Contents
+from splitstep._checkpoint.errors import CheckpointError, DamagedError, MissingError, damaged, storage_errors
+from splitstep._checkpoint.storage import LocalPath, Location
 
-AnyPath = str | os.PathLike[str]
+AnyPath = str | os.PathLike[str] | Location
 
-ZARR_FILE = "zarr.json"
-_PENDING = "pending"
-_STEP_NAME = re.compile(r"step-([0-9]{9}|[1-9][0-9]{9,})")
+PENDING = "pending"  # The marker of a save in progress. Removing it revokes the save.
+DISCARDED = "discarded"  # The marker of a group that is being removed.
+SET_ASIDE = "set-aside"  # The marker of a group whose manifest has moved.
 _MARK_NAME = re.compile(r"\.splitstep-mark-[0-9a-f]{32}")
+_URL = re.compile(r"(\w+):/+(.*)", re.DOTALL)  # `Path` leaves a URL one slash.
+_LONGEST_INNER_PATH = 128  # From a series' folder to any file in it.
 
 
-def locate(path: AnyPath) -> Path:
-    """The absolute form of a user's path, which means the same in a process that started elsewhere."""
-    text = os.fspath(path)
-    if not text or re.match(r"\w+:/", text):  # `Path` leaves a URL one slash.
-        raise ValueError(f"A checkpoint's path must name a folder in a file system, not {text!r}.")
-    return Path(os.path.realpath(os.path.expanduser(text)))
+def locate(path: AnyPath) -> Location:
+    """Returns the absolute form of a user's path, which means the same in every process."""
+    if isinstance(path, Location):
+        return path
+    text = os.fsdecode(path)
+    if text and not (url := _URL.fullmatch(text)):
+        return LocalPath(os.path.realpath(os.path.expanduser(text)))
+    names = list(filter(None, url[2].split("/"))) if text and url and url[1] in ("s3", "gs") else []
+    if not names or {".", ".."} & set(names) or not text.isprintable():
+        raise ValueError(
+            f"A checkpoint's path must name a folder, or be like s3://bucket/name or gs://bucket/name, "
+            f"not {text!r}."
+        )
+    from splitstep._checkpoint.object_store import ObjectPath  # TensorStore is slow to load.
+
+    return ObjectPath(f"{text[:2]}://{'/'.join(names)}")
 
 
-def read_contents(folder: Path) -> manifest.Contents:
-    file = folder / manifest.FILE_NAME
-    with storage("read the checkpoint", folder):
-        if file.is_file():
-            if file.stat().st_size > manifest.MAX_BYTES:
-                raise damaged(folder, f"{file.name} is over {manifest.MAX_BYTES:,} bytes")
-            return manifest.decode(file.read_bytes(), folder)
-        if was_committed(folder):
-            raise damaged(folder, f"{file.name} is missing")
-        if _groups(folder):
+def read_contents(folder: Location) -> Contents:
+    """Reads a folder's manifest. Raises `MissingError` or `DamagedError` if it has no sound one."""
+    with storage_errors("read the checkpoint", folder):
+        with suppress(FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return contents.decode((folder / FILE_NAME).read(contents.MAX_BYTES), folder)
+        if any(map(is_finished, groups(folder))) and not (folder / FILE_NAME).is_file():
+            raise damaged(folder, f"{FILE_NAME} is missing")
+        if groups(folder):
             reason = "a save began there but did not finish"
-        elif folder.is_dir():
-            reason = f"the folder has no {file.name}"
+        elif folder.names() or (folder.has_folders and os.path.isdir(folder.text)):
+            reason = f"the folder has no {FILE_NAME}"
         else:
-            reason = "it is not a folder" if folder.exists() else "no such folder"
+            reason = "it is not a folder" if folder.is_file() else "no such folder"
     raise MissingError(f"There is no checkpoint at {folder}: {reason}.")
 
 
-def was_committed(folder: Path) -> bool:
-    return (folder / manifest.FILE_NAME).is_file() or any(map(_is_finished, _groups(folder)))
+def sound_contents(folder: Location) -> Contents | None:
+    """Reads a folder's manifest if it has a sound one. One of a newer format is an error."""
+    with suppress(DamagedError, MissingError):
+        return read_contents(folder)
+    return None
 
 
-def start_group(folder: Path) -> Path:
+def current_group(folder: Location) -> str | None:
+    found = sound_contents(folder)
+    return found.group if found else None
+
+
+def was_committed(folder: Location) -> bool:
+    """Whether a folder holds a checkpoint, damaged or not."""
+    return (folder / FILE_NAME).is_file() or any(map(is_finished, groups(folder)))
+
+
+def groups(folder: Location) -> list[Location]:
+    return [folder / name for name in folder.names() if GROUP_NAME.fullmatch(name)]
+
+
+def is_finished(group: Location) -> bool:
+    names = group.names()
+    return bool(names) and {PENDING, DISCARDED, SET_ASIDE}.isdisjoint(names)
+
+
+def start_group(folder: Location) -> Location:
     """Makes an empty group for a save, and clears away earlier saves that did not finish."""
+    _require_room_for_names(folder.parent if STEP_NAME.fullmatch(folder.name) else folder)
     if was_committed(folder):
-        _current_group(folder)  # Refuses a newer format, whose files we would not know.
-    elif folder.exists():
-        if not folder.is_dir():
-            raise CheckpointError(f"Refusing to save to {folder}: it is a file.")
-        names = {name for name in os.listdir(folder) if not _MARK_NAME.fullmatch(name)}
-        if foreign := names - {group.name for group in _groups(folder)}:
-            raise CheckpointError(
-                f"Refusing to save to {folder}: it is not a checkpoint, and holds {min(foreign)!r}. "
-                "Choose a new or empty folder."
-            )
-    _remove_unfinished(folder)
+        sound_contents(folder)  # Refuses a newer format, whose files we would not know.
+    elif folder.is_file():
+        raise CheckpointError(f"Refusing to save to {folder}: it is a file.")
+    elif foreign := [
+        n for n in folder.names() if not _MARK_NAME.fullmatch(n) and not GROUP_NAME.fullmatch(n)
+    ]:
+        raise CheckpointError(
+            f"Refusing to save to {folder}: it is not a checkpoint, and holds {min(foreign)!r}. "
+            "Choose a new or empty folder."
+        )
+    remove_remains(folder)
     group = folder / f"arrays-{uuid.uuid4().hex}"
-    _make_folders(group)
     try:
-        (group / _PENDING).touch()
-        sync(group)
-        write_durably(group / ZARR_FILE, json.dumps({"zarr_format": 3, "node_type": "group"}).encode())
+        group.make_folder()
+        (group / PENDING).touch()
+        group.sync()
     except OSError:
         abandon_group(group)
         raise
     return group
 
 
-def require_pending(group: Path) -> None:
-    if not visible(group / _PENDING):
-        raise CheckpointError(
-            f"Cannot find the save in progress at {group.parent}. Either this host does not share that "
-            "folder with the others, or another job is saving to it."
-        )
+def require_pending(group: Location) -> None:
+    """Raises unless this host sees the save in progress."""
+    (group / PENDING).revalidate()
+    if not (group / PENDING).is_file():
+        raise _revoked(group)
 
 
-def publish_group(group: Path, data: bytes) -> None:
-    """Makes `data` the folder's manifest, and removes the arrays that it replaces."""
+def publish_group(group: Location, manifest: bytes) -> None:
+    """Makes `manifest` that of the group's folder, and removes the arrays that it replaces."""
     folder = group.parent
-    write_durably(group / _PENDING, data, mode="r+b")  # Fails if the group has been revoked.
-    sync(group)
-    replaced = list(filter(_is_finished, _groups(folder)))
-    os.replace(group / _PENDING, folder / manifest.FILE_NAME)
-    sync(folder)
+    replaced = list(filter(is_finished, groups(folder)))
+    try:
+        (group / PENDING).publish(manifest, folder / FILE_NAME)
+    except FileNotFoundError as error:
+        abandon_group(group)
+        raise _revoked(group) from error
+    except OSError:
+        if group.has_folders:  # An object store may yet carry out a request that failed, so the arrays stay.
+            abandon_group(group)
+        raise
     for old in replaced:
         with suppress(OSError):  # The save is done, and the next one tries again.
-            _remove_group(old)
+            remove_group(old)
 
 
-def abandon_group(group: Path) -> None:
-    """Removes a group unless it was committed, and its folder if that is then empty."""
+def abandon_group(group: Location) -> None:
+    """Removes a group unless it was committed, and its folder if that is then empty. Never raises."""
     with suppress(OSError, CheckpointError):  # The caller has a better error to report.
-        if not _is_finished(group):
-            _remove_group(group)
-            group.parent.rmdir()
+        if not (group / SET_ASIDE).is_file():
+            remove_group(group)
+            group.parent.remove_if_empty()
 
 
-def step_path(root: AnyPath, step: int) -> Path:
-    return locate(root) / f"step-{step:09d}"
+def remove_remains(folder: Location) -> None:
+    """Removes what killed or failed saves left in a folder."""
+    found = groups(folder)
+    current = current_group(folder) if found else None
+    for group in found:
+        if group.name != current and SET_ASIDE not in group.names() and (current or not is_finished(group)):
+            remove_group(group)
 
 
-def series(root: AnyPath) -> list[Path]:
-    """The checkpoints that were committed under `root`, damaged or not, newest first."""
-    root = locate(root)
-    with storage("list the checkpoints in", root):
-        if was_committed(root):
-            raise CheckpointError(
-                f"{root} is a single checkpoint, so it cannot hold a series. Give `Checkpoint` a folder of "
-                "its own, and call `restore` to start from this one."
-            )
-        return [folder for _, folder in _steps(root) if was_committed(folder)]
+def remove_group(group: Location) -> None:
+    """Removes a group, unless its folder's manifest names it."""
+    if group.name == current_group(group.parent):
+        return
+    with suppress(OSError):  # A disk that is too full for this is where removing matters most.
+        (group / DISCARDED).touch()
+    (group / PENDING).remove()
+    # Another job may have committed it a moment ago. From here on it cannot, so this look is final.
+    if group.name != current_group(group.parent):
+        for name in set(group.names()) - {DISCARDED}:
+            (group / name).remove()
+    (group / DISCARDED).remove()
+    group.remove_if_empty()
 
 
-def prune(root: AnyPath, keep: int | None, upto: int | None = None) -> None:
-    """Removes unfinished saves, and all but the newest `keep` checkpoints of steps up to `upto`.
-
-    Later ones are left from before a fall-back. If they counted, they would push out the good ones.
-    """
-    if keep is not None and keep < 1:
-        raise ValueError(f"keep must be at least 1, not {keep}.")
-    root, kept = locate(root), 0
-    with storage("remove old checkpoints from", root):
-        for step, folder in _steps(root):
-            committed = was_committed(folder)
-            if folder.is_symlink() or not (committed or _groups(folder)):
-                continue
-            kept += (counts := committed and (upto is None or step <= upto))
-            with suppress(CheckpointError):  # A newer format is not ours to remove.
-                _remove_unfinished(folder)
-                if counts and keep is not None and kept > keep:
-                    _remove_checkpoint(folder)
-            with suppress(OSError):  # It stays if anything is left in it, such as a file of the user's.
-                folder.rmdir()
+def remove_checkpoint(folder: Location) -> None:
+    for group in filter(is_finished, groups(folder)):
+        with suppress(OSError):
+            (group / DISCARDED).touch()
+    (folder / FILE_NAME).remove()
+    remove_remains(folder)
 
 
-def mark(root: AnyPath) -> Path:
+def mark(root: AnyPath) -> Location:
     """Puts a file in `root`, for the other hosts to look for."""
     token = locate(root) / f".splitstep-mark-{uuid.uuid4().hex}"
-    with storage("write checkpoints to", token.parent):
-        _make_folders(token.parent)
-        write_durably(token, b"")
+    with storage_errors("write checkpoints to", token.parent):
+        _require_room_for_names(token.parent)
+        token.parent.make_folder()
+        token.write(b"")
     return token
 
 
-def visible(token: Path) -> bool:
+def visible(file: Location) -> bool:
+    """Whether this host sees a file that another may have made a moment ago."""
     try:
-        # Opening a folder makes an NFS client check what it has cached of it.
-        for folder in reversed(token.parents):
-            with suppress(PermissionError):
-                os.close(os.open(folder, os.O_RDONLY))
-        return token.exists()
+        file.revalidate()
+        return file.is_file()
     except OSError:
         return False
 
 
-def unmark(token: Path) -> None:
-    token.unlink(missing_ok=True)
+def unmark(token: Location) -> None:
+    with storage_errors("write checkpoints to", token.parent):
+        token.remove()
 
 
-def write_durably(file: Path, data: bytes, mode: str = "wb") -> None:
-    with file.open(mode) as stream:
-        stream.write(data)
-        stream.truncate()
-        stream.flush()
-        os.fsync(stream.fileno())
+def _require_room_for_names(folder: Location) -> None:
+    most = (os.pathconf("/", "PC_PATH_MAX") if folder.has_folders else 1024) - _LONGEST_INNER_PATH
+    if len(os.fsencode(folder.text)) > most:
+        raise CheckpointError(f"Refusing to save to {folder}: its path is over {most:,} bytes long.")
 
 
-def sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _make_folders(folder: Path) -> None:
-    missing = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in missing:
-        sync(path.parent)
-
-
-def _steps(root: Path) -> list[tuple[int, Path]]:
-    names = os.listdir(root) if root.is_dir() else []
-    matches = filter(None, map(_STEP_NAME.fullmatch, names))
-    return sorted(((int(match[1]), root / match[0]) for match in matches), reverse=True)
-
-
-def _groups(folder: Path) -> list[Path]:
-    names = os.listdir(folder) if folder.is_dir() else []
-    return [folder / name for name in names if manifest.GROUP_NAME.fullmatch(name)]
-
-
-def _is_finished(group: Path) -> bool:
-    return (group / ZARR_FILE).exists() and not (group / _PENDING).exists()
-
-
-def _current_group(folder: Path) -> str | None:
-    with suppress(DamagedError, MissingError):
-        return read_contents(folder).group
-    return None
-
-
-def _remove_unfinished(folder: Path) -> None:
-    for group in _groups(folder):
-        if not _is_finished(group):
-            _remove_group(group)
-
-
-def _remove_group(group: Path) -> None:
-    """Removes a group, unless the manifest names it."""
-    if group.name == _current_group(group.parent):
-        return
-    (group / ZARR_FILE).unlink(missing_ok=True)
-    (group / _PENDING).unlink(missing_ok=True)
-    # Another job may have committed it a moment ago. From here on it cannot, so this look is final.
-    if group.name != _current_group(group.parent):
-        shutil.rmtree(group, ignore_errors=True)
-
-
-def _remove_checkpoint(folder: Path) -> None:
-    _current_group(folder)
-    for group in _groups(folder):
-        (group / ZARR_FILE).unlink(missing_ok=True)
-    (folder / manifest.FILE_NAME).unlink(missing_ok=True)
-    _remove_unfinished(folder)
+def _revoked(group: Location) -> CheckpointError:
+    return CheckpointError(
+        f"Cannot find the save in progress at {group.parent}. Either this host does not share that "
+        "folder with the others, or another job is saving to it."
+    )

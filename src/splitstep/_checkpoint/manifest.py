@@ -1,238 +1,166 @@
-"""What a checkpoint holds, and the JSON file that says so. No I/O.
+"""What a checkpoint holds, in the job's terms: its arrays and the values beside them. No I/O."""
 
-The file's first line is the SHA-256 of the rest. That holds for every format to come, so a changed
-byte in the version is told apart from a newer version.
-"""
-
-import hashlib
-import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from splitstep._checkpoint.errors import CheckpointError, damaged
+from splitstep._spec.arrays import NDArray
 
-FORMAT = 1
-FILE_NAME = "splitstep-manifest.json"
-MAX_BYTES = 2**30
-PARTS = ("params", "state", "opt_state")
-GROUP_NAME = re.compile(r"arrays-[0-9a-f]{32}")
-CHECKSUM_BYTES = 4
-
-ZARR_DTYPES = frozenset(
+PARTS = ("params", "state", "opt_state")  # Those that users read. Others serve catch-up and keyed tables.
+DTYPES = frozenset(
     {"bool", "bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
     | {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 )
 _NARROW_DTYPE = re.compile(r"float[468]_\w+|u?int[124]")
 
+Json = dict[str, Any]
+
 
 @dataclass(frozen=True)
 class Entry:
-    """One array. It has `stripes` independent writers, of which writer j gives rows `j::stripes`."""
+    """One array of a checkpoint, taken as a matrix whose rows are its first axis.
+
+    It has `stripes` independent writers, of which writer j gives rows `j::stripes`. If it is `keyed`, rows
+    have 64-bit keys in place of numbers, writer j gives those of shard j, and `shape[0]` is 0.
+    """
 
     part: str
     path: str
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     stripes: int = 1
+    keyed: bool = False
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "shape", tuple(map(int, self.shape)))
+        shape = tuple(map(int, self.shape))
+        object.__setattr__(self, "shape", (0, *shape[1:]) if self.keyed else shape)
         object.__setattr__(self, "dtype", np.dtype(self.dtype))
-        if self.part not in PARTS or not isinstance(self.path, str):
-            raise ValueError(f"{self.name} is in none of the parts {PARTS}.")
-        if not self.dtype.isnative or _dtype_named(self.dtype.name) is None:
+        if not isinstance(self.part, str) or not isinstance(self.path, str):
+            raise ValueError(f"The part and path of {self.name} must be strings.")
+        if not self.dtype.isnative or dtype_named(self.dtype.name) is None:
             raise ValueError(f"{self.name} has dtype {self.dtype}, which a checkpoint cannot hold.")
         if self.stripes < 1 or min(self.shape, default=0) < 0:
             raise ValueError(f"{self.name} cannot have shape {self.shape} and {self.stripes} stripes.")
 
     @property
     def name(self) -> str:
-        return f"{self.part}{self.path}"
+        return full_name(self.part, self.path)
 
     @property
     def type(self) -> str:
-        return describe(self.shape, self.dtype)
+        return describe(("keys", *self.shape[1:]) if self.keyed else self.shape, self.dtype)
 
     @property
     def rows(self) -> int:
         return self.shape[0] if self.shape else 1
 
-    @property
-    def columns(self) -> int:
-        return math.prod(self.shape[1:])
+    @cached_property
+    def row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
-        return self.rows * self.columns * self.dtype.itemsize
+        return self.rows * self.row_bytes
 
-    def rows_of(self, stripe: int, stripes: int, array: np.ndarray[Any, Any]) -> range:
-        """The rows of a stripe, after checking that `array` is of that stripe's shape and dtype."""
-        if not 0 <= stripe < stripes:
-            raise ValueError(f"{self.name} has no stripe {stripe} of {stripes}.")
-        rows = range(stripe, self.rows, stripes)
-        shape = (len(rows), *self.shape[1:])
-        whole = stripes == 1 and array.shape == self.shape
-        if array.dtype != self.dtype or not (whole or array.shape == shape):
+    def stripe(self, index: int, count: int) -> range:
+        """Returns the row numbers `index::count`."""
+        if not 0 <= index < count:
+            raise ValueError(f"{self.name} has no stripe {index} of {count}.")
+        return range(index, self.rows, count)
+
+    def last_steps(self) -> "Entry":
+        """Returns the array with the step of each row's last update, which a lagging table has."""
+        return Entry("last_step", self.path, self.shape[:1], np.dtype(np.uint32), self.stripes, self.keyed)
+
+    def empty(self, rows: int) -> NDArray:
+        return np.empty((rows, *self.shape[1:]), self.dtype)
+
+    def require_rows(self, array: NDArray, rows: int) -> None:
+        """Raises unless `array` has the shape and dtype of that many rows. A scalar is one row."""
+        shape = (rows, *self.shape[1:])
+        if array.dtype != self.dtype or (array.shape or (1,)) != shape:
             raise ValueError(
-                f"Stripe {stripe} of {stripes} of {self.name} is {describe(shape, self.dtype)}, "
+                f"This part of {self.name} is {describe(shape, self.dtype)}, "
                 f"not {describe(array.shape, array.dtype)}."
             )
-        return rows
+
+
+@dataclass(frozen=True)
+class LaggedTable:
+    """A table whose rows are saved as their last update left them, and are caught up when they are read.
+
+    Attributes:
+        columns: The part and path of the table, and of each optimizer array that is caught up with it. The
+            array `last_step` of the table's path has each row's last update.
+        history: The path of the array, in the part `history`, with a line for each step from `first` on.
+        quotient: As in `History`.
+    """
+
+    columns: tuple[tuple[str, str], ...]
+    history: str
+    first: int
+    quotient: tuple[int, int] | None
+
+    @property
+    def path(self) -> str:
+        return self.columns[0][1]
 
 
 @dataclass(frozen=True)
 class Manifest:
     """What a checkpoint holds, but for the arrays' values.
 
-    `extra` and `trainer_steps` have one item per trainer. `tables` has the paths of the params that the job
-    treats as tables, or is None if the checkpoint does not say.
+    Attributes:
+        extra, trainer_steps: Each trainer's own dict, and its own count of steps.
+        tables: The paths of the params that the job treats as tables, or None if the checkpoint does not say.
+        keyed: The settings of each keyed table, by its path.
+        aliases: Further names of params, such as those of tied weights, each with the param's path.
+        frontend, trainer_data: JSON of the front end's own: for the job, and for each trainer.
     """
 
     step_count: int
     seed: int
     entries: tuple[Entry, ...]
-    extra: tuple[dict[str, Any], ...] = ()
+    extra: tuple[Json, ...] = ()
     trainer_steps: tuple[int, ...] = ()
     tables: tuple[str, ...] | None = None
+    lagged: tuple[LaggedTable, ...] = ()
+    keyed: Mapping[str, Json] = field(default_factory=dict)
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    frontend: Json = field(default_factory=dict)
+    trainer_data: tuple[Json, ...] = ()
 
     def __post_init__(self) -> None:
         for (part, path), count in Counter((entry.part, entry.path) for entry in self.entries).items():
             if count > 1:
-                raise ValueError(f"{count} leaves have the path {part}{path}, which must name only one.")
+                raise ValueError(
+                    f"{count} leaves have the path {full_name(part, path)}, which must name only one."
+                )
+
+    @cached_property
+    def by_name(self) -> dict[tuple[str, str], Entry]:
+        """The entries, by part and path."""
+        return {(entry.part, entry.path): entry for entry in self.entries}
 
 
-@dataclass(frozen=True)
-class Stored:
-    """How an entry lies on disk: the rows and columns of a chunk, and per stripe its chunks' checksums."""
-
-    chunk: tuple[int, int]
-    checksums: tuple[bytes, ...]
+def full_name(part: str, path: str) -> str:
+    """Joins a part and a path for a message: `params['w']` for JAX, and `params.embed.weight` for PyTorch."""
+    return f"{part}{'.' if str(path)[:1].isidentifier() or str(path)[:1].isdigit() else ''}{path}"
 
 
-@dataclass(frozen=True)
-class Contents:
-    """All that the file says. `group` is the folder of the arrays; `stored` is aligned with the entries."""
-
-    manifest: Manifest
-    group: str
-    stored: tuple[Stored, ...]
-
-
-def describe(shape: tuple[int, ...], dtype: Any) -> str:
+def describe(shape: tuple[object, ...], dtype: Any) -> str:
     return f"{np.dtype(dtype)}[{', '.join(map(str, shape))}]"
 
 
-def chunk_counts(entry: Entry, chunk: tuple[int, int], stripe: int) -> tuple[int, int]:
-    """How many chunks a stripe has, down and across."""
-    return -(-len(range(stripe, entry.rows, entry.stripes)) // chunk[0]), -(-entry.columns // chunk[1])
-
-
-def copy_extra(extra: dict[str, Any], trainer: int) -> dict[str, Any]:
-    """`extra` as it will be restored. Refuses what JSON would lose or change, but for tuples."""
-    try:
-        if not isinstance(extra, dict):
-            raise TypeError(f"it is a {type(extra).__name__}")
-        copy: dict[str, Any] = json.loads(json.dumps(extra))
-        for key in _keys(extra):
-            if not isinstance(key, str):
-                raise TypeError(f"the key {key!r} is not a string")
-    except (TypeError, ValueError, RecursionError) as error:
-        raise TypeError(f"The `extra` of trainer {trainer} must be a JSON dict: {error}.") from error
-    return copy
-
-
-def encode(contents: Contents) -> bytes:
-    manifest = contents.manifest
-    fields = {
-        "format": FORMAT,
-        "step_count": int(manifest.step_count),
-        "seed": int(manifest.seed),
-        "trainer_steps": list(map(int, manifest.trainer_steps)),
-        "extra": manifest.extra,
-        **({} if manifest.tables is None else {"tables": manifest.tables}),
-        "group": contents.group,
-        "leaves": [
-            {
-                "part": entry.part,
-                "path": entry.path,
-                "shape": entry.shape,
-                "dtype": entry.dtype.name,
-                "chunk": stored.chunk,
-                "crc32c": [checksums.hex() for checksums in stored.checksums],
-            }
-            for entry, stored in zip(manifest.entries, contents.stored, strict=True)
-        ],
-    }
-    rest = json.dumps(fields, indent=1).removeprefix("{\n").encode() + b"\n"
-    data = _first_line(rest) + rest
-    if len(data) > MAX_BYTES:
-        raise CheckpointError(f"The manifest takes {len(data):,} bytes, of at most {MAX_BYTES:,}.")
-    return data
-
-
-def decode(data: bytes, folder: Path) -> Contents:
-    rest = data.partition(b"\n")[2]
-    if not data.startswith(_first_line(rest)):
-        raise damaged(folder, f"{FILE_NAME} does not match its checksum")
-    try:
-        fields = json.loads(data)
-        if fields["format"] != FORMAT:
-            raise CheckpointError(
-                f"The checkpoint {folder} has format {fields['format']!r}, and this release of splitstep "
-                f"reads format {FORMAT}. Upgrade splitstep."
-            )
-        if not GROUP_NAME.fullmatch(fields["group"]):
-            raise ValueError(f"{fields['group']!r} is no name for a group")
-        leaves = [_decode_leaf(leaf) for leaf in fields["leaves"]]
-        manifest = Manifest(
-            int(fields["step_count"]),
-            int(fields["seed"]),
-            tuple(entry for entry, _ in leaves),
-            tuple(map(dict, fields["extra"])),
-            tuple(map(int, fields["trainer_steps"])),
-            tuple(map(str, fields["tables"])) if "tables" in fields else None,
-        )
-    except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise damaged(folder, f"{FILE_NAME} is malformed ({error!r})") from error
-    return Contents(manifest, fields["group"], tuple(stored for _, stored in leaves))
-
-
-def _decode_leaf(leaf: dict[str, Any]) -> tuple[Entry, Stored]:
-    if (dtype := _dtype_named(leaf["dtype"])) is None:
-        raise ValueError(f"unknown dtype {leaf['dtype']!r}")
-    entry = Entry(leaf["part"], leaf["path"], leaf["shape"], dtype, len(leaf["crc32c"]))
-    rows, columns = map(int, leaf["chunk"])
-    stored = Stored((rows, columns), tuple(map(bytes.fromhex, leaf["crc32c"])))
-    if min(stored.chunk) < 1 or any(
-        len(checksums) != CHECKSUM_BYTES * math.prod(chunk_counts(entry, stored.chunk, stripe))
-        for stripe, checksums in enumerate(stored.checksums)
-    ):
-        raise ValueError(f"the chunks of {entry.name} do not fit its shape")
-    return entry, stored
-
-
-def _dtype_named(name: str) -> np.dtype[Any] | None:
-    if name in ZARR_DTYPES or (_NARROW_DTYPE.fullmatch(name) and hasattr(ml_dtypes, name)):
+def dtype_named(name: str) -> np.dtype[Any] | None:
+    """Returns the dtype of this name, if a checkpoint can hold it."""
+    if name in DTYPES or (_NARROW_DTYPE.fullmatch(name) and hasattr(ml_dtypes, name)):
         return np.dtype(name)
     return None
-
-
-def _first_line(rest: bytes) -> bytes:
-    return b'{"sha256": "%s",\n' % hashlib.sha256(rest).hexdigest().encode()
-
-
-def _keys(value: object) -> Iterator[object]:
-    if isinstance(value, dict):
-        yield from value
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _keys(item)

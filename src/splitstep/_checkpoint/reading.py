@@ -1,39 +1,56 @@
-"""A checkpoint opened for reading, in any layout. A read raises unless every chunk in it is sound."""
+"""A checkpoint opened for reading, as its users see it: arrays by part and path, with every row caught up."""
 
-import json
-import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property, partial
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from splitstep._checkpoint import folders
-from splitstep._checkpoint.chunks import READERS, Array, Position, ZarrArray, in_parallel
-from splitstep._checkpoint.errors import CheckpointError, MismatchError, damaged, listed, storage
-from splitstep._checkpoint.manifest import PARTS, Contents, Entry, Manifest, describe
+from splitstep._checkpoint import folders, series
+from splitstep._checkpoint.chain import Chain
+from splitstep._checkpoint.contents import Contents
+from splitstep._checkpoint.errors import MismatchError, damaged, listed, storage_errors
+from splitstep._checkpoint.manifest import PARTS, Entry, LaggedTable, Manifest, describe, full_name
+from splitstep._checkpoint.storage import Location
+from splitstep._checkpoint.writing import has_nan
+from splitstep._spec.arrays import NDArray
+from splitstep._tables._native import History
+from splitstep._tables.lag import SavedHistory, caught_up
 
-_MOST_PIECE_BYTES = 128 * 2**20
-
-Task = Callable[[], str]  # Reads something, and returns the damage that it found or "".
+_MOST_PIECE_BYTES = 64 * 2**20
 
 
-def open_checkpoint(path: folders.AnyPath) -> "Saved":
-    """The checkpoint at `path`, or the newest of the series there. Reads only the manifest."""
+def open_checkpoint(path: folders.AnyPath) -> "CheckpointReader":
+    """Opens the checkpoint at `path`, or the newest of the series there. Reads only manifests."""
     folder = folders.locate(path)
-    with storage("read the checkpoint", folder):
+    with storage_errors("read the checkpoint", folder):
         if not folders.was_committed(folder):
-            folder = next(iter(folders.series(folder)), folder)
-    return Saved(folder, folders.read_contents(folder))
+            folder = next(series.newest_first(folder), folder)
+        return CheckpointReader(series.open_chain(folder))
 
 
-@dataclass(frozen=True)
-class Saved:
-    path: Path
-    contents: Contents
+class CheckpointReader:
+    """Reads the arrays of one checkpoint. Threads may share it, and it travels by pickle.
+
+    Attributes:
+        chain: Reads rows just as they were saved.
+    """
+
+    def __init__(self, chain: Chain) -> None:
+        self.chain = chain
+        self._histories: dict[str, SavedHistory] = {}
+        self._replayed: dict[str, History] = {}
+
+    def __reduce__(self) -> tuple[type["CheckpointReader"], tuple[Chain]]:
+        return CheckpointReader, (self.chain,)
+
+    @property
+    def path(self) -> Location:
+        return self.chain.path
+
+    @property
+    def contents(self) -> Contents:
+        return self.chain.links[0].contents
 
     @property
     def manifest(self) -> Manifest:
@@ -44,128 +61,122 @@ class Saved:
             raise ValueError(f"part must be one of {PARTS}, not {part!r}.")
         return [entry for entry in self.manifest.entries if entry.part == part]
 
-    def require(self, part: str, leaves: Iterable[tuple[str, Sequence[int], Any]]) -> None:
-        """Raises unless the part holds just these (path, shape, dtype), in any order."""
+    def entry(self, part: str, path: str) -> Entry:
+        if (entry := self.manifest.by_name.get((part, path))) is None:
+            raise MismatchError(f"The checkpoint {self.path} has no {full_name(part, path)}.")
+        return entry
+
+    def require(
+        self, part: str, leaves: Iterable[tuple[str, Sequence[object], Any]], advice: str = ""
+    ) -> None:
+        """Raises unless the part holds just these (path, shape, dtype), in any order.
+
+        The shape of a keyed array starts with "keys".
+        """
         saved = {entry.path: entry.type for entry in self.entries(part)}
         wanted = {path: describe(tuple(shape), dtype) for path, shape, dtype in leaves}
         differences = [
-            f"{part}{path} is {saved.get(path, 'absent')} in the checkpoint "
+            f"{full_name(part, path)} is {saved.get(path, 'absent')} in the checkpoint "
             f"and {wanted.get(path, 'absent')} in the model"
             for path in wanted | saved
             if saved.get(path) != wanted.get(path)
         ]
         if differences:
-            raise MismatchError(f"The checkpoint {self.path} does not match the model:{listed(differences)}")
+            message = f"The checkpoint {self.path} does not match the model:{listed(differences)}"
+            raise MismatchError(f"{message}\n{advice}" if advice else message)
 
-    def read(self, part: str) -> dict[str, Array]:
-        """A whole part, by path."""
-        arrays = {entry.path: np.empty(entry.shape, entry.dtype) for entry in self.entries(part)}
-        self.read_all((part, path, 0, 1, out) for path, out in arrays.items())
-        return arrays
+    def read(self, part: str) -> dict[str, NDArray]:
+        """Returns a whole part, by path."""
+        arrays = {entry: np.empty(entry.shape, entry.dtype) for entry in self.entries(part)}
+        self.read_into((entry, range(entry.rows), out) for entry, out in arrays.items())
+        return {entry.path: array for entry, array in arrays.items()}
 
-    def read_all(self, stripes: Iterable[tuple[str, str, int, int, Array]]) -> None:
-        """For each (part, path, stripe, stripes, out), reads rows `stripe::stripes` into `out`.
+    def read_into(self, requests: Iterable[tuple[Entry, range, NDArray]]) -> None:
+        """For each (entry, row numbers, out), fills `out`, whose dtype may be another.
 
-        After an error the arrays are partly overwritten: `verify` first to keep what they hold.
+        After an error it is partly overwritten.
         """
-        tasks: list[Task] = []
-        copies = []
-        for part, path, stripe, count, out in stripes:
-            number = self._number(part, path)
-            entry = self.manifest.entries[number]
-            rows = entry.rows_of(stripe, count, out)
-            matrix = out.reshape(len(rows), entry.columns)
-            if not np.may_share_memory(matrix, out):
-                copies.append((out, matrix))
-            tasks += self._tasks(number, rows, range(entry.columns), matrix)
-        self._run(tasks)
-        for out, matrix in copies:
-            out[...] = matrix.reshape(out.shape)
+        direct = []
+        for entry, rows, out in requests:
+            if out.dtype == entry.dtype and entry not in self._lagging:
+                direct.append((entry, rows, out))
+                continue
+            step = self._piece_rows(entry)
+            for top in range(0, len(rows), step):
+                np.atleast_1d(out)[top : top + step] = self._read_range(entry, rows[top : top + step])
+        self.chain.read(direct)
 
-    def pieces(self, entry: Entry) -> Iterator[Array]:
-        """A leaf's values in row-major order, as arrays of bounded size."""
-        number = self._number(entry.part, entry.path)
-        height, width = self.contents.stored[number].chunk
-        most_rows = max(1, _MOST_PIECE_BYTES // (width * entry.dtype.itemsize))
-        step = 1 if width < entry.columns else min(height * entry.stripes, most_rows)
-        for top in range(0, entry.rows if entry.columns else 0, step):
-            for left in range(0, entry.columns, width):
-                rows, columns = range(entry.rows)[top : top + step], range(entry.columns)[left : left + width]
-                piece = np.empty((len(rows), len(columns)), entry.dtype)
-                self._run(self._tasks(number, rows, columns, piece))
-                yield piece
+    def take(self, entry: Entry, ids: NDArray) -> NDArray:
+        """Returns the rows with these `int64` numbers, which must be in range."""
+        return self.present(entry, self.chain.take(self.stored_with(entry), ids)[1])
+
+    def stored_with(self, entry: Entry) -> Sequence[Entry]:
+        """Returns the arrays whose saved rows `present` needs for those of `entry`."""
+        return self._lagging[entry][1] if entry in self._lagging else (entry,)
+
+    def present(self, entry: Entry, stored: Sequence[NDArray]) -> NDArray:
+        """Returns the values of some rows of `entry`, from the same rows of `stored_with(entry)`."""
+        if entry not in self._lagging:
+            return stored[0]
+        table, entries = self._lagging[entry]
+        try:
+            if table.history not in self._replayed:
+                self._replayed[table.history] = self.history(table).replay()
+            return caught_up(self._replayed[table.history], stored[:-1], stored[-1], entries.index(entry))
+        except (ValueError, IndexError) as error:
+            raise damaged(self.path, f"{entry.name} cannot be caught up ({error})") from error
+
+    def history(self, table: LaggedTable) -> SavedHistory:
+        """Returns the steps that a table's rows may have missed. Tables that share them get one object."""
+        if table.history not in self._histories:
+            entry = self.entry("history", table.history)
+            self.chain.read([(entry, range(entry.rows), steps := entry.empty(entry.rows))])
+            self._histories[table.history] = SavedHistory(table.quotient, table.first, steps)
+        return self._histories[table.history]
+
+    def pieces(self, entry: Entry) -> Iterator[NDArray]:
+        """Yields an array's values in row-major order, in pieces of bounded size."""
+        if entry in self._lagging:
+            step = self._piece_rows(entry)
+            for top in range(0, entry.rows, step):
+                yield self._read_range(entry, range(entry.rows)[top : top + step])
+            return
+        height, width = self.chain.chunk(entry)
+        step = (
+            1 if width < entry.row_bytes else max(1, min(height * entry.stripes, _MOST_PIECE_BYTES // width))
+        )
+        for top in range(0, entry.rows if entry.row_bytes else 0, step):
+            rows = range(entry.rows)[top : top + step]
+            for left in range(0, entry.row_bytes, width):
+                piece = np.empty((len(rows), min(width, entry.row_bytes - left)), np.uint8)
+                self.chain.read_bytes([(entry, rows, left, piece)])
+                yield piece.view(entry.dtype)
 
     def verify(self, share: int = 0, shares: int = 1) -> None:
         """Checks every byte, and names all the damage that it finds. Processes may each take a share."""
-        tasks: list[Task] = []
-        for number, entry in enumerate(self.manifest.entries):
-            array = self._array(number)
-            tasks.append(partial(self._check_metadata, array))
-            nothing = (slice(0), slice(0)), np.empty((0, 0), entry.dtype)
-            for stripe in range(entry.stripes):
-                tasks += [
-                    partial(self._read_chunk, number, array, p, *nothing) for p in array.positions(stripe)
-                ]
-        self._run(tasks[share::shares])
+        self.chain.verify(share, shares)
 
-    def _tasks(self, number: int, rows: range, columns: range, out: Array) -> Iterator[Task]:
-        """One task for each chunk that has some of `rows` and `columns`, which start at a chunk's edge."""
-        array = self._array(number)
-        stripes, (height, width) = array.entry.stripes, array.chunk
-        # The wanted rows visit the stored stripes in a cycle, and those in one stripe are evenly spaced.
-        cycle = stripes // math.gcd(stripes, rows.step)
-        spacing = rows.step * cycle // stripes
-        for phase, first in enumerate(rows[:cycle]):
-            top, stripe = divmod(first, stripes)
-            rest = out[phase::cycle]
-            while len(rest):
-                down = top // height
-                count = min(len(rest), len(range(top, (down + 1) * height, spacing)))
-                for left in columns[::width]:
-                    target = rest[:count, left - columns.start :][:, :width]
-                    bottom = top % height + (count - 1) * spacing + 1
-                    index = slice(top % height, bottom, spacing), slice(target.shape[1])
-                    position = down, stripe, left // width
-                    yield partial(self._read_chunk, number, array, position, index, target)
-                top, rest = top + count * spacing, rest[count:]
-
-    def _read_chunk(
-        self, number: int, array: ZarrArray, position: Position, index: tuple[slice, slice], out: Array
-    ) -> str:
-        fault = array.read(position, self.contents.stored[number].checksums[position[1]], index, out)
-        return fault and self._finding(array, array.file(position), fault)
-
-    def _check_metadata(self, array: ZarrArray) -> str:
-        file = array.folder / folders.ZARR_FILE
-        if not file.is_file():
-            return self._finding(array, file, "is missing")
-        with suppress(ValueError):
-            if json.loads(file.read_bytes()) == array.metadata:
-                return ""
-        return self._finding(array, file, "does not match the manifest")
-
-    def _finding(self, array: ZarrArray, file: Path, fault: str) -> str:
-        return f"in {array.entry.name}, {file.relative_to(self.path)} {fault}"
-
-    def _run(self, tasks: Iterable[Task]) -> None:
-        with storage("read the checkpoint", self.path):
-            findings = list(filter(None, in_parallel(tasks, READERS)))
-        if not findings:
-            return
-        # This raises if the checkpoint is gone, or was never on this host. Neither is damage.
-        if folders.read_contents(self.path).group != self.contents.group:
-            raise CheckpointError(f"The checkpoint {self.path} was replaced while it was being read.")
-        raise damaged(self.path, *findings)
-
-    def _array(self, number: int) -> ZarrArray:
-        folder = self.path / self.contents.group / str(number)
-        return ZarrArray(folder, self.manifest.entries[number], self.contents.stored[number].chunk)
-
-    def _number(self, part: str, path: str) -> int:
-        if (part, path) not in self._numbers:
-            raise MismatchError(f"The checkpoint {self.path} has no {part}{path}.")
-        return self._numbers[part, path]
+    def params_with_nan(self) -> Iterator[Entry]:
+        """Yields the params that have a NaN, having read them unless the manifest says that none has."""
+        for entry in self.entries("params") if self.contents.nan is not False else ():
+            if any(map(has_nan, self.pieces(entry))):
+                yield entry
 
     @cached_property
-    def _numbers(self) -> dict[tuple[str, str], int]:
-        return {(entry.part, entry.path): number for number, entry in enumerate(self.manifest.entries)}
+    def _lagging(self) -> dict[Entry, tuple[LaggedTable, tuple[Entry, ...]]]:
+        """For each array whose rows lag: its table, and that table's columns and then its last steps."""
+        found: dict[Entry, tuple[LaggedTable, tuple[Entry, ...]]] = {}
+        for table in self.manifest.lagged:
+            columns = [self.entry(*name) for name in table.columns]
+            found |= dict.fromkeys(columns, (table, (*columns, self.entry("last_step", table.path))))
+        return found
+
+    def _piece_rows(self, entry: Entry) -> int:
+        """Returns a count of rows that ends at the edge of a chunk, so that few chunks are read twice."""
+        height = self.chain.chunk(entry)[0] * entry.stripes
+        return max(1, min(height, _MOST_PIECE_BYTES // max(1, entry.row_bytes)))
+
+    def _read_range(self, entry: Entry, rows: range) -> NDArray:
+        requests = [(stored, rows, stored.empty(len(rows))) for stored in self.stored_with(entry)]
+        self.chain.read(requests)
+        return self.present(entry, [values for _, _, values in requests])

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from splitstep._checkpoint import Saved
+    from splitstep._checkpoint import CheckpointReader
 
 _MOST_EXTRA_CHARACTERS = 200
 
@@ -19,28 +19,38 @@ CheckpointPath = Annotated[
 
 
 def inspect(path: CheckpointPath) -> None:
-    """List what a checkpoint holds, and check every byte of it."""
+    """List what a checkpoint holds, check every byte of it, and report NaN in its params."""
     with _opened(path) as saved:
         for line in _listing(saved):
             _say(line)
         saved.verify()
         _say("\nAll checksums match.")
+        for entry in saved.params_with_nan():
+            _say(f"{_one_line(entry.name)} has NaN.")
 
 
 def export(
     path: CheckpointPath,
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The safetensors file to write.")],
+    state: Annotated[
+        bool, typer.Option("--state", help="Also write `state`, such as BatchNorm's statistics.")
+    ] = False,
 ) -> None:
     """Write a checkpoint's params as safetensors, named by their paths."""
-    from splitstep._checkpoint.export import export_params
+    from splitstep._checkpoint import export
 
     with _opened(path) as saved:
-        export_params(saved, file)
-        _say(f"Wrote the params of step {saved.manifest.step_count} to {file}.")
+        tensors = export.exported_entries(saved, state)
+        export.export(saved, tensors, file)
+        with_state = any(entry.part == "state" for entry in tensors.values())
+        _say(f"Wrote the params{' and state' * with_state} of step {saved.manifest.step_count} to {file}.")
+        if left_out := len(export.exported_entries(saved, True)) - len(tensors):
+            arrays = "1 array" if left_out == 1 else f"{left_out} arrays"
+            _say(f"The model's state, {arrays}, was left out. Add --state to write it too.", to_stderr=True)
 
 
 @contextmanager
-def _opened(path: str) -> Iterator["Saved"]:
+def _opened(path: str) -> Iterator["CheckpointReader"]:
     from splitstep._checkpoint import CheckpointError, open_checkpoint
 
     try:
@@ -50,13 +60,15 @@ def _opened(path: str) -> Iterator["Saved"]:
         raise typer.Exit(1) from error
 
 
-def _listing(saved: "Saved") -> Iterator[str]:
+def _listing(saved: "CheckpointReader") -> Iterator[str]:
     from rich.filesize import decimal
 
     from splitstep._checkpoint import PARTS
 
     manifest = saved.manifest
     yield f"{saved.path}: step {manifest.step_count}, seed {manifest.seed}"
+    if bases := saved.contents.bases:
+        yield f"incremental: it needs {', '.join(base.folder for base in bases)}"
     for trainer, extra in enumerate(manifest.extra):
         if extra:
             text = json.dumps(extra, ensure_ascii=False)
@@ -67,8 +79,11 @@ def _listing(saved: "Saved") -> Iterator[str]:
         if entries := saved.entries(part):
             yield f"\n{part}: {decimal(sum(entry.nbytes for entry in entries))}"
             for entry in entries:
-                path = entry.path.replace("\n", r"\n")
-                yield f"  {entry.type:<{type_width}}  {decimal(entry.nbytes):>9}  {path}"
+                yield f"  {entry.type:<{type_width}}  {decimal(entry.nbytes):>9}  {_one_line(entry.path)}"
+
+
+def _one_line(path: str) -> str:
+    return path.replace("\n", r"\n")
 
 
 def _say(text: str, to_stderr: bool = False) -> None:

@@ -1,20 +1,31 @@
-"""When a Trainer saves and restores: when asked to, when a save is due, and at SIGTERM."""
+"""When a Trainer saves and restores: when asked to, when a save is due, and at SIGTERM.
+
+What the manager knows of the series, it learns in collectives, so that all the trainers decide alike.
+"""
 
 import contextlib
+import math
 import os
+import weakref
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
-from pathlib import Path
+from functools import partial
+from numbers import Real
+from time import monotonic
 from typing import TYPE_CHECKING, Any, final
 
+from splitstep._checkpoint import CheckpointReader, Location, copy_extra, locate
 from splitstep._cluster.agreement import first_two_distinct
 from splitstep._cluster.settings import trainer_name
 from splitstep._engine import saving, signals
+from splitstep._engine.series import SeriesWriter
 from splitstep._engine.starting import start
+from splitstep._engine.warm_start import warm_start
 from splitstep._spec.messages import CollectiveOp, CollectiveResult
 from splitstep._spec.strategies import require_count
+from splitstep._spec.warning import warn
 
-if TYPE_CHECKING:  # TensorStore loads only when a job saves.
-    from splitstep._checkpoint import Saved
+if TYPE_CHECKING:
     from splitstep._engine.engine import Engine
 
 
@@ -24,15 +35,24 @@ class Checkpoint:
     """Makes a `Trainer` save as it goes, at a clean close and at SIGTERM, and resume from the newest save.
 
     Args:
-        path: The folder for the series of saves. Every host must see it.
+        path: The folder for the series of saves, which every host must see, or an `s3://` or `gs://` URL.
         every: How many updates lie between saves, or `None` to save by steps never.
         keep: How many saves to keep, or `None` for all.
+        seconds: Also saves when this much time has passed since the last save.
+        background: Training waits only for a snapshot, and the writing goes on behind it.
+        incremental: Most saves hold only the rows that changed since the one before.
+
+    Example:
+        >>> splitstep.Checkpoint("s3://models/run", seconds=600, background=True, incremental=True)
     """
 
     path: str | os.PathLike[str]
     every: int | None = None
     _: KW_ONLY
     keep: int | None = 3
+    seconds: float | None = None
+    background: bool = False
+    incremental: bool = False
 
     def __post_init__(self) -> None:
         os.fspath(self.path)
@@ -40,10 +60,18 @@ class Checkpoint:
             require_count("every", self.every, 1)
         if self.keep is not None:
             require_count("keep", self.keep, 1)
+        seconds = self.seconds
+        is_number = isinstance(seconds, Real) and not isinstance(seconds, bool)
+        if seconds is not None and not (is_number and 0 < seconds < math.inf):
+            raise ValueError(f"seconds must be a positive number, or None, not {seconds!r}.")
+        for name in ("background", "incremental"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}.")
 
     def _describe(self) -> str:
         """What all the trainers must agree on."""
-        return f"{_locate(self.path)}, every {self.every}"
+        ways = ", in the background" * self.background + ", incremental" * self.incremental
+        return f"{locate(self.path)}, every {self.every}{ways}"
 
 
 class CheckpointManager:
@@ -61,47 +89,54 @@ class CheckpointManager:
         self.committed_extra: dict[str, Any] = {}
         self._engine = engine
         self._client = engine.client
-        self._series = engine.options.checkpoint
-        self._root = self._series and _locate(self._series.path)
-        self._saved_step = 0
+        self._options = options = engine.options.checkpoint
+        self._series = options and SeriesWriter(locate(options.path), options.keep)
+        self._has_values = False  # Whether the model has values that `start` would not give it again.
+        self._due_from = 0, monotonic()  # The step and the time from which the next save falls due.
+        self._owed = False  # Whether a save fell due while this trainer was writing the one before.
         self._saved_version = 0  # Unlike the step count, it is the same on all trainers under Geo too.
-        self._restored = False
+        self._writer: int | None = None  # The trainer that has the series' last snapshot.
+        self._unsettled: int | None = None  # The version of a background save whose outcome is not known.
+        self._abandon_after: int | None = None  # The step of a `restore`, until a save has followed it.
+        if self._series:
+            weakref.finalize(self, self._series.close)
 
     def open(self) -> None:
         """Gives the model its first values."""
-        if self._root and (saved := saving.resume(self._engine, self._root)):
+        engine = self._engine
+        if self._options and (saved := saving.resume(engine, locate(self._options.path))):
             self._adopt(saved)
+        elif engine.options.start_from is not None:
+            warm_start(engine, engine.options.start_from)
+            self._has_values = True
         else:
-            start(self._engine)
-        if self._root:
-            signals.enlist(self._save_to_series)
+            start(engine)
+        self._due_from = self._due_from[0], monotonic()
+        if self._series:
+            signals.enlist(self._save_before_stop)
 
     def close(self) -> None:
-        signals.withdraw(self._save_to_series)
+        signals.withdraw(self._save_before_stop)
+        if self._series:
+            self._series.close()
 
     def copy_extra(self, always: bool = False) -> dict[str, Any]:
-        """`extra` as a save would keep it. Unless `always`, only a Trainer with a series copies it."""
-        if not (self._root or always):
+        """`extra` as a save would keep it. Unless `always`, only a Trainer with a series pays for that."""
+        if not (self._series or always):
             return self.committed_extra
-        if self.extra == {}:
-            return {}
-        from splitstep._checkpoint.manifest import copy_extra
-
-        return copy_extra(self.extra, self._client.rank)
+        return {} if self.extra == {} else copy_extra(self.extra, self._client.rank)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         self.copy_extra(always=True)  # So that a bad one is this trainer's error alone.
-        self._ask(CollectiveOp("save", self._client.model, reduce=first_two_distinct), _locate(path))
+        self._ask(CollectiveOp("save", self._client.model, reduce=first_two_distinct), locate(path))
 
     def restore(self, path: str | os.PathLike[str]) -> None:
-        self._ask(CollectiveOp("restore", self._client.model, reduce=first_two_distinct), _locate(path))
+        self._ask(CollectiveOp("restore", self._client.model, reduce=first_two_distinct), locate(path))
 
     def after_step(self) -> None:
         """Makes the save that is due, if one is, and comes to those that other trainers are waiting in."""
-        engine, every = self._engine, self._series and self._series.every
-        op = engine.pending
-        if every and engine.step_count // every > self._saved_step // every:
-            op = self._urgent("checkpoint")
+        engine = self._engine
+        op = self._urgent("checkpoint") if self._is_due() else engine.pending
         while op is not None:
             self._ask(op)
             # The slowest trainer held nobody back while it waited there, so this one may be too far on.
@@ -111,8 +146,8 @@ class CheckpointManager:
 
     def save_last_steps(self) -> None:
         """At a clean close, when all trainers are idle: saves the series unless it is up to date."""
-        if self._root and self._engine.groups[-1].version != self._saved_version:
-            self._ask(self._urgent("checkpoint"))
+        if self._series and self._version != self._saved_version:
+            self._ask(self._urgent("last checkpoint"))
 
     def obey_signal(self) -> None:
         if signals.received:
@@ -127,10 +162,24 @@ class CheckpointManager:
             if result.op.kind == "stop":
                 raise
 
+    @property
+    def _version(self) -> int:
+        return self._engine.groups[-1].version
+
+    def _is_due(self) -> bool:
+        if self._options is None or self._series is None:
+            return False
+        every, seconds, (step, since) = self._options.every, self._options.seconds, self._due_from
+        return (
+            (every is not None and self._engine.step_count // every > step // every)
+            or (seconds is not None and monotonic() - since >= seconds)
+            or (self._owed and not self._series.busy)
+        )
+
     def _urgent(self, kind: str) -> CollectiveOp:
         return CollectiveOp(kind, self._client.model, urgent=True, reduce=any)
 
-    def _ask(self, op: CollectiveOp, path: Path | None = None) -> None:
+    def _ask(self, op: CollectiveOp, path: Location | None = None) -> None:
         with self._engine.tracer.span("waiting", op.kind):
             value = self._client.meet(op, path, self._client.timeout)
         if op.model == self._client.model:
@@ -138,52 +187,113 @@ class CheckpointManager:
         else:
             self._client.attend(CollectiveResult(op, value))
 
-    def _perform(self, kind: str, paths: list[tuple[int, Path]]) -> None:
+    def _perform(self, kind: str, paths: list[tuple[int, Location]]) -> None:
         engine = self._engine
         with engine.tracer.span("transfer", kind):
             if kind == "checkpoint":
-                self._save_to_series()
+                self._save_when_due()
+            elif kind == "last checkpoint":
+                with self._after_background():
+                    if self._version != self._saved_version:
+                        self._save_to_series()
             elif kind == "stop":
                 signals.save_and_stop(engine.context)
             elif kind == "save":
                 path, extra = _one_path(kind, paths), self.committed_extra
                 with contextlib.suppress(TypeError):  # A trainer that has joined was not asked.
                     extra = self.copy_extra(always=True)
-                saving.save(engine, extra, self.seed, lambda _: path)
-            elif self._client.stage(
-                kind, self._restored or engine.step_count or not engine.frontend.can_start_again
-            ):
-                self._adopt(saving.restore(engine, _one_path(kind, paths)))
+                with self._after_background():
+                    saving.save(engine, extra, self.seed, path)
             else:
-                self._adopt(saving.restore_at_start(engine, _one_path(kind, paths)))
+                self._restore(_one_path(kind, paths))
 
-    def _save_to_series(self) -> None:
-        from splitstep._checkpoint import prune, step_path
+    def _restore(self, path: Location) -> None:
+        engine = self._engine
+        if failure := self._settle():
+            raise failure
+        has_values = self._has_values or engine.step_count or not engine.frontend.can_start_again
+        read = saving.restore if self._client.stage("restore", has_values) else saving.restore_at_start
+        self._writer = None
+        engine.refresh()  # No commit that is still on its way may follow the new values.
+        saved = read(engine, path)
+        self._adopt(saved)
+        self._abandon_after = saved.manifest.step_count
 
-        assert self._series and self._root
-        engine, root, keep = self._engine, self._root, self._series.keep
-        self._saved_step = engine.step_count  # A save that fails is not tried again at every step.
-        step = saving.save(engine, self.committed_extra, self.seed, lambda step: step_path(root, step))
-        self._saved_step, self._saved_version = step, engine.groups[-1].version
-        self._client.one("checkpoint", lambda: prune(root, keep, upto=step))
+    def _save_when_due(self) -> None:
+        """Saves, unless the last save is still being written. Then the next is made once that is done."""
+        assert self._options and self._series
+        step, busy = self._engine.step_count, self._series.busy
+        try:
+            if self._unsettled is not None and self._client.stage("checkpoint", busy):
+                self._owed = self._owed or busy
+                return
+            self._owed = False
+            with self._after_background():
+                step = self._save_to_series(self._options.background)
+        finally:  # A save that fails is not tried again at every step.
+            self._due_from = step, monotonic()
 
-    def _adopt(self, saved: "Saved") -> None:
+    def _save_before_stop(self) -> None:
+        if (failure := self._settle()) and self._client.rank == 0:
+            warn(f"A background save failed: {failure}")
+        self._save_to_series()
+
+    def _save_to_series(self, background: bool = False) -> int:
+        """Returns the step count that was saved. No background save may be under way."""
+        assert self._options and self._series
+        engine, series, rank = self._engine, self._series, self._client.rank
+        track = self._options.incremental and engine.geo is None
+        follows, self._writer = self._writer == rank, None
+        add = series.add
+        if background:  # Were the Trainer dropped meanwhile, its servers would drop the model.
+            add = partial(series.add_in_background, owner=engine.context.participants.get(engine.number))
+        then = partial(add, incremental=track and follows, abandon_after=self._abandon_after)
+        self._writer, step = saving.snapshot(engine, self.committed_extra, self.seed, then, track)
+        if background:
+            self._unsettled = self._version
+        else:
+            self._saved_version, self._abandon_after = self._version, None
+        return step
+
+    def _settle(self) -> Exception | None:
+        """Waits for the background save, if there is one. Returns its error to every trainer."""
+        if self._unsettled is None:
+            return None
+        assert self._series and self._writer is not None
+        try:
+            self._client.one("checkpoint", self._series.wait, by=self._writer)
+        except Exception as error:
+            self._unsettled = None
+            if not self._engine.usable:
+                raise
+            return error
+        self._saved_version, self._unsettled, self._abandon_after = self._unsettled, None, None
+        return None
+
+    @contextlib.contextmanager
+    def _after_background(self) -> Iterator[None]:
+        """Runs a save once the background one has ended. If that failed, its error is raised afterwards."""
+        failure = self._settle()
+        try:
+            yield
+        except Exception as error:
+            if failure:
+                error.add_note(f"The background save before it failed too: {failure}")
+            raise
+        if failure:
+            raise failure
+
+    def _adopt(self, saved: CheckpointReader) -> None:
         manifest, rank = saved.manifest, self._client.rank
-        self.seed, self._restored = manifest.seed, True
-        self._saved_step, self._saved_version = manifest.step_count, self._engine.groups[-1].version
+        self.seed, self._has_values, self._owed = manifest.seed, True, False
+        self._due_from, self._saved_version = (manifest.step_count, monotonic()), self._version
         # In place, since the user may hold the dict. A trainer that the saved job lacked gets the first's.
         self.extra.clear()
         self.extra.update(manifest.extra[rank if rank < len(manifest.extra) else 0] if manifest.extra else {})
         self.committed_extra = self.copy_extra(always=True)
 
 
-def _locate(path: str | os.PathLike[str]) -> Path:
-    from splitstep._checkpoint import folders
-
-    return folders.locate(path)
-
-
-def _one_path(kind: str, paths: list[tuple[int, Path]]) -> Path:
+def _one_path(kind: str, paths: list[tuple[int, Location]]) -> Location:
     (first, path), *others = paths
     for rank, other in others:
         raise ValueError(

@@ -1,10 +1,13 @@
 """What a front end gives the engine."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+from splitstep._checkpoint import CheckpointReader
+from splitstep._checkpoint.matching import Name, WarmStart
 from splitstep._engine.checkpoints import Checkpoint
 from splitstep._spec.arrays import Array, NDArray
 from splitstep._spec.layout import Layout
@@ -18,7 +21,53 @@ if TYPE_CHECKING:
     from splitstep._engine.shards import ShardGroup
 
 
-class Frontend(Protocol):
+@dataclass(frozen=True)
+class FrontendState:
+    """What a checkpoint holds of a front end's own. No later step may change it."""
+
+    arrays: Mapping[Name, NDArray] = field(default_factory=dict)
+    data: dict[str, Any] = field(default_factory=dict)  # JSON.
+    aliases: Mapping[str, str] = field(default_factory=dict)  # Further names of params, with their paths.
+
+
+class CheckpointHooks(Protocol):
+    """How a front end saves and restores what it keeps outside the shards. By default that is nothing."""
+
+    @property
+    def behind(self) -> bool:
+        """Whether what this trainer keeps is out of date, so that another must be the one to save it."""
+        return False
+
+    def trainer_data(self) -> dict[str, Any]:
+        """JSON that is saved for each trainer."""
+        return {}
+
+    def snapshot(self, engine: "Engine") -> FrontendState:
+        """Called on the one trainer that writes a save, before the engine's state is read."""
+        return FrontendState()
+
+    def expects(self, saved: CheckpointReader) -> Sequence[tuple[str, str, tuple[int, ...], Any]]:
+        """The part, path, shape and dtype of each further array that `saved` must have to be restored."""
+        return ()
+
+    def load(self, saved: CheckpointReader) -> None:
+        """Restores all that. Every trainer calls it once the shards have been read."""
+        return
+
+    def warm_arrays(self) -> Mapping[Name, NDArray]:
+        """Further start values, for a warm start to overwrite."""
+        return {}
+
+    def warm_started(self, arrays: Mapping[Name, NDArray]) -> None:
+        """Takes back what `warm_arrays` gave."""
+        return
+
+    def restart_optimizer(self, shards: "ShardGroup", numbers: Sequence[int]) -> None:
+        """After a warm start, makes again those of these optimizer arrays that start from params' values."""
+        return
+
+
+class Frontend(CheckpointHooks, Protocol):
     """The part of training that needs a framework. It must not keep the engine alive."""
 
     @property
@@ -67,6 +116,7 @@ class Options:
     checkpoint: Checkpoint | None = None
     timeout: float | None = 1800
     combine_state: Mapping[str, str] | None = None  # The user's rules, by path.
+    start_from: str | os.PathLike[str] | WarmStart | None = None
 
     def __post_init__(self) -> None:
         seed, timeout = self.seed, self.timeout
@@ -74,6 +124,8 @@ class Options:
             raise TypeError(f"seed must be an int of at most 64 bits, not {seed!r}.")
         if self.checkpoint is not None and not isinstance(self.checkpoint, Checkpoint):
             raise TypeError(f"checkpoint must be a Checkpoint(path, every=steps), not {self.checkpoint!r}.")
+        if not isinstance(self.start_from, str | os.PathLike | WarmStart | None):
+            raise TypeError(f"start_from must be a path or a WarmStart(path), not {self.start_from!r}.")
         if timeout is not None and not (isinstance(timeout, Real) and 0 < float(timeout) <= 1e9):
             raise ValueError(
                 f"timeout must be a positive number of seconds, or None for no limit, not {timeout!r}."

@@ -25,6 +25,7 @@ from splitstep._tables.keyed import access
 from splitstep._tables.rule import UpdateRule
 from splitstep._tables.store import Store
 
+A = TypeVar("A")
 T = TypeVar("T")
 PIECE_BYTES = 1 << 26
 
@@ -153,6 +154,22 @@ class ShardGroup:
         if self.local is not None and local in tasks:
             waits = {local: partial(self.local.run, self.version, tasks[local])} | waits
         return _wait_for_all(waits)
+
+    def defer(self, tasks: Mapping[int, Callable[[Store], Callable[[A], T]]]) -> Callable[[A], dict[int, T]]:
+        """Like `run`, where each task leaves a function on its shard. Returns what calls them all, once.
+
+        Any thread may make that call, and commits go on during it.
+        """
+        local, timeout, here = self.local, self._client.timeout, self.layout.local
+        stubs = {s: self._stubs[s] for s in tasks if s != here}
+
+        def on_all(method: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+            waits = {s: stub.send(timeout, method, *arguments[s]) for s, stub in stubs.items()}
+            own = {here: partial(method, local, *arguments[here])} if here in tasks else {}
+            return _wait_for_all({**own, **waits})
+
+        on_all(Shard.defer, {shard: (self.version, task) for shard, task in tasks.items()})
+        return lambda argument: on_all(Shard.finish_deferred, dict.fromkeys(tasks, (argument,)))
 
     def flush(self) -> None:
         """Waits until the servers have applied every commit so far. Raises the error of one that failed."""

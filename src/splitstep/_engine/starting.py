@@ -39,6 +39,7 @@ def agree(
         "seed": str(options.seed),
         "combine": "sum" if options.sums else "mean",
         "checkpoint": options.checkpoint._describe() if options.checkpoint else "None",
+        "start_from": "None" if options.start_from is None else "given",
         **own_facts,
     }
     with client.fatal():

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from splitstep._engine.engine import Engine
+from splitstep._engine.frontend import CheckpointHooks
 from splitstep._engine.shards import ShardGroup
 from splitstep._jax.initializer import JaxInitializer
 from splitstep._jax.rule import make_rule
@@ -15,7 +16,8 @@ from splitstep._jax.spmd.collectives import all_reduce
 from splitstep._jax.spmd.devices import host_device
 from splitstep._jax.transpiler.calls import CallSignature, OptimizerArgs, flatten_optimizer_args
 from splitstep._jax.transpiler.init.programs import emit_startup, trace_startup
-from splitstep._jax.transpiler.leaves import take_apart
+from splitstep._jax.transpiler.jaxprs import evaluate, prune
+from splitstep._jax.transpiler.leaves import struct_of, take_apart
 from splitstep._jax.transpiler.naming import named
 from splitstep._jax.transpiler.transpile import Transpiler
 from splitstep._jax.verifier import Verifier
@@ -29,7 +31,7 @@ from splitstep._tables.rule import UpdateRule
 MOST_TRAINERS_BY_RPC = 8
 
 
-class JaxFrontend:
+class JaxFrontend(CheckpointHooks):
     """The `Frontend` of one JAX model. Its methods run under the precision that it was made with.
 
     Attributes:
@@ -95,6 +97,17 @@ class JaxFrontend:
                     programs = [program.exported() for program in programs]
                 tasks[shard] = JaxInitializer(programs, key_data, self.x64).fill
             shards.run(tasks)
+
+    def restart_optimizer(self, shards: ShardGroup, numbers: Sequence[int]) -> None:
+        model = self._transpiler.model
+        leaves = model.params.leaves
+        with jax.enable_x64(self.x64), jax.default_device(host_device()):
+            init = jax.make_jaxpr(model.split.init)(list(map(struct_of, leaves)))
+            for number in numbers if shards.mine and prune(init)[1] else ():
+                program, params = prune(init, [number - len(leaves)])
+                if params:
+                    (array,) = evaluate(program, list(map(jnp.asarray, shards.read(params))))
+                    shards.write({number: np.asarray(array)}, shards.mine)
 
     def all_reduce(
         self, engine: Engine, arrays: Sequence[Array | None], like: Sequence[int], scale: float

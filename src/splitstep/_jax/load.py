@@ -2,12 +2,20 @@
 
 import jax
 
-from splitstep._checkpoint import Saved
-from splitstep._jax.transpiler.leaves import PyTree, take_apart
+from splitstep._checkpoint import CheckpointReader
+from splitstep._jax.transpiler.leaves import PyTree, TreeSpec, take_apart
 
 
-def read_like(saved: Saved, part: str, like: PyTree) -> PyTree:
-    """The tree of `like`, which may hold `jax.ShapeDtypeStruct`s, with the checkpoint's arrays in it."""
+def read_like(saved: CheckpointReader, part: str, like: PyTree) -> PyTree:
+    """Returns the tree of `like` with the checkpoint's arrays in it."""
+    tree = tree_of(like)
+    saved.require(part, [(leaf.path, leaf.shape, leaf.dtype) for leaf in tree.leaves])
+    arrays = saved.read(part)
+    return tree.on_host([arrays[leaf.path] for leaf in tree.leaves])
+
+
+def tree_of(like: PyTree) -> TreeSpec:
+    """Takes apart a tree that may hold `jax.ShapeDtypeStruct`s."""
     values, treedef = jax.tree.flatten(like)
     abstract = {i: value for i, value in enumerate(values) if isinstance(value, jax.ShapeDtypeStruct)}
     trees = []
@@ -18,7 +26,4 @@ def read_like(saved: Saved, part: str, like: PyTree) -> PyTree:
         )
 
     jax.eval_shape(find, abstract)
-    (tree,) = trees
-    saved.require(part, [(leaf.path, leaf.shape, leaf.dtype) for leaf in tree.leaves])
-    arrays = saved.read(part)
-    return tree.on_host([arrays[leaf.path] for leaf in tree.leaves])
+    return trees[0]

@@ -11,6 +11,7 @@ from typing import Any, Literal, Self, final
 import jax
 import numpy as np
 
+from splitstep._checkpoint.matching import WarmStart
 from splitstep._cluster.client import unfinished
 from splitstep._cluster.context import current_context
 from splitstep._engine.checkpoints import Checkpoint
@@ -57,6 +58,7 @@ class Trainer:
         combine_state: By path, how the trainers' new values of a `state` leaf become one: "mean", "max",
             "min", or "sum", which adds up their changes.
         checkpoint: Saves as the job goes, and resumes from the newest save.
+        start_from: Another model's checkpoint, or a `WarmStart`, for start values. Resuming comes first.
         timeout: Seconds that a step may wait for a trainer or a server, or `None`.
 
     Example:
@@ -81,6 +83,7 @@ class Trainer:
         state: PyTree = None,
         combine_state: Mapping[str, str] | None = None,
         checkpoint: Checkpoint | None = None,
+        start_from: str | os.PathLike[str] | WarmStart | None = None,
         timeout: float | None = 1800,
     ) -> None:
         context = current_context()
@@ -88,7 +91,7 @@ class Trainer:
         check_combine(combine, weight)
         settings = context.settings
         strategy = choose_strategy(strategy, settings.trainers, settings.servers)
-        options = Options(strategy, combine == "sum", seed, checkpoint, timeout, combine_state=combine_state)
+        options = Options(strategy, combine == "sum", seed, checkpoint, timeout, combine_state, start_from)
         self._transpiler = transpiler = Transpiler(
             loss_fn, optimizer, init, lazy, has_aux, settings.trainers, strategy, tables
         )

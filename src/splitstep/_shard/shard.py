@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -59,6 +59,7 @@ class Shard:
         self._staged: dict[int, dict[int, Push]] = {}  # By rank and sequence.
         self._applied: dict[int, int] = {}  # By rank: the sequence of its last push that was committed.
         self._commits: dict[int, Commit] = {}  # Those that have come early, by version.
+        self._deferred: Callable[[Any], object] | None = None
         self._sums = Scratch()
         self._monitor = Monitor()
         context.watch(self._monitor)
@@ -99,6 +100,16 @@ class Shard:
                     self._monitor.until(lambda: self.version >= version, self._spec.timeout, self._overdue)
             with self._tracer.span("compute", "rows"):
                 return task(self.store)
+
+    def defer(self, version: int, task: Callable[[Store], Callable[[Any], object]]) -> None:
+        """Like `run`, and keeps the function that `task` returns."""
+        self._deferred = self.run(version, task)
+
+    def finish_deferred(self, argument: Any) -> object:
+        """Calls that function without the lock, so that commits go on."""
+        work, self._deferred = self._deferred, None
+        assert work is not None
+        return work(argument)
 
     def _advance(self) -> None:
         if self._monitor.failure is not None:

@@ -1,0 +1,31 @@
+"""Runs reads and writes on a few threads, with bounded memory."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from splitstep._cores import own_cores
+
+T = TypeVar("T")
+
+THREADS = min(8, 2 * own_cores())  # More would push each other's chunks out of the CPU's cache.
+
+
+def in_parallel(tasks: Iterable[Callable[[], T]], threads: int = THREADS) -> Generator[T, None, None]:
+    """Yields the tasks' results in order. Few run ahead, and none is still running once this has ended."""
+    if threads <= 1:
+        yield from (task() for task in tasks)
+        return
+    running: deque[Future[T]] = deque()
+    with ThreadPoolExecutor(threads, "splitstep-checkpoint") as pool:
+        for task in tasks:
+            if len(running) == 2 * threads:
+                yield running.popleft().result()
+            try:
+                running.append(pool.submit(task))
+            except RuntimeError:  # The interpreter is exiting, which is when a last save may come.
+                running.append(Future())
+                running[-1].set_result(task())
+        while running:
+            yield running.popleft().result()
