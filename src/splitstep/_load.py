@@ -8,7 +8,7 @@ def load(path: str | os.PathLike[str], like: Any = None, part: str = "params") -
     """Reads "params", "state" or "opt_state" from a checkpoint, with no job running.
 
     Returns a flat dict of NumPy arrays by path, or the tree of `like` with JAX arrays. `like` may hold
-    `jax.ShapeDtypeStruct`s, as `jax.eval_shape(init, key)` returns.
+    `jax.ShapeDtypeStruct`s, as `jax.eval_shape(init, key)` returns. A keyed table comes as `KeyedRows`.
     """
     from splitstep._checkpoint import open_checkpoint
 

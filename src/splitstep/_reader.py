@@ -92,13 +92,13 @@ def _find(saved: CheckpointReader, path: str) -> Entry:
 
 
 def _row_numbers(entry: Entry, ids: NDArray) -> NDArray:
-    """Returns ids as `int64` row numbers. As in NumPy, negative ones count from the end."""
+    """Returns ids as `int64` keys or row numbers. As in NumPy, negative numbers count from the end."""
     if not ids.size:
         return np.empty(0, np.int64)
     if ids.dtype.kind not in "iu":
         raise TypeError(f"The ids for {entry.name} must be integers of up to 64 bits, not {ids.dtype}.")
     numbers = ids.astype(np.int64, copy=False)
-    if numbers.view(np.uint64).max() < entry.rows:
+    if entry.keyed or numbers.view(np.uint64).max() < entry.rows:
         return numbers
     if (outside := (ids >= entry.rows) | (ids < -entry.rows)).any():
         raise IndexError(f"The id {ids[outside][0]} is outside {entry.name}, which has {entry.rows} rows.")

@@ -5,6 +5,7 @@
 | `manifest` | What a checkpoint holds, in the job's terms |
 | `writing` | A save: begin, write from any number of processes, commit |
 | `reading` | `CheckpointReader`: a checkpoint's arrays by part and path |
+| `keyed` | A keyed table's keys, less the expired, and what each reads |
 | `chain` | Reads rows as they were saved, through the links of an incremental checkpoint |
 | `contents` | Where the rows lie, and the manifest file |
 | `columns` | Rows as bytes, and their checksums |

@@ -8,9 +8,9 @@ import json
 import os
 import uuid
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from splitstep._checkpoint.errors import CheckpointError, storage_errors
 from splitstep._checkpoint.manifest import Entry
 from splitstep._checkpoint.reading import CheckpointReader
 from splitstep._checkpoint.storage import LocalPath
+from splitstep._spec.arrays import NDArray
 
 _DTYPES = {
     "bool": "BOOL",
@@ -54,8 +55,8 @@ def exported_entries(saved: CheckpointReader, state: bool) -> dict[str, Entry]:
 def export(saved: CheckpointReader, tensors: Mapping[str, Entry], file: Path) -> None:
     """Writes arrays under the given names. `file` appears, or is replaced, only once it is whole."""
     # Widest first, so that every tensor is aligned.
-    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
-    header = _header(tensors, saved.manifest.step_count)
+    written = sorted(_tensors(saved, tensors), key=lambda tensor: -tensor.entry.dtype.itemsize)
+    header = _header(written, saved.manifest.step_count)
     file = Path(os.path.realpath(file))
     prefix = f".splitstep-export-{zlib.crc32(os.fsencode(file.name)):08x}-"
     unfinished = file.parent / f"{prefix}{uuid.uuid4().hex}"
@@ -71,8 +72,8 @@ def export(saved: CheckpointReader, tensors: Mapping[str, Entry], file: Path) ->
         try:
             with unfinished.open("xb") as stream:
                 stream.write(len(header).to_bytes(8, "little") + header)
-                for entry in tensors.values():
-                    for piece in saved.pieces(entry):
+                for tensor in written:
+                    for piece in tensor.pieces:
                         stream.write(piece.view(np.uint8).data)
                 stream.flush()
                 os.fsync(stream.fileno())
@@ -82,10 +83,29 @@ def export(saved: CheckpointReader, tensors: Mapping[str, Entry], file: Path) ->
             unfinished.unlink(missing_ok=True)
 
 
-def _header(tensors: Mapping[str, Entry], step_count: int) -> bytes:
+class _Tensor(NamedTuple):
+    name: str
+    entry: Entry  # With the tensor's shape and dtype.
+    pieces: Iterable[NDArray]
+
+
+def _tensors(saved: CheckpointReader, entries: Mapping[str, Entry]) -> Iterator[_Tensor]:
+    for name, entry in entries.items():
+        if not entry.keyed:
+            yield _Tensor(name, entry, saved.pieces(entry))
+            continue
+        table = saved.keyed_table(entry)
+        keys, shape = table.keys, (len(table.keys), *entry.shape[1:])
+        yield _Tensor(f"{name}.keys", Entry(entry.part, entry.path, keys.shape, keys.dtype), [keys])
+        yield _Tensor(
+            f"{name}.values", Entry(entry.part, entry.path, shape, entry.dtype), table.pieces(entry)
+        )
+
+
+def _header(tensors: Iterable[_Tensor], step_count: int) -> bytes:
     fields: dict[str, Any] = {"__metadata__": {"step_count": str(step_count)}}
     offset = 0
-    for name, entry in tensors.items():
+    for name, entry, _ in tensors:
         if entry.dtype.name not in _DTYPES:
             raise CheckpointError(f"Cannot export {entry.name}: safetensors has no {entry.dtype}.")
         span = [offset, offset := offset + entry.nbytes]

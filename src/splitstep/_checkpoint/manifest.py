@@ -55,7 +55,12 @@ class Entry:
 
     @property
     def type(self) -> str:
-        return describe(("keys", *self.shape[1:]) if self.keyed else self.shape, self.dtype)
+        return describe(self.named_shape, self.dtype)
+
+    @property
+    def named_shape(self) -> tuple[object, ...]:
+        """The shape, with "keys" for the rows of a keyed array."""
+        return ("keys", *self.shape[1:]) if self.keyed else self.shape
 
     @property
     def rows(self) -> int:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import final
 
@@ -63,8 +63,16 @@ class Matches:
     report: str
 
 
-def match(saved: CheckpointReader, arrays: Mapping[Name, ArraySpec], options: WarmStart) -> Matches:
-    """Pairs a model's arrays with saved ones. Raises `MismatchError` if a pair does not fit, or none is."""
+def match(
+    saved: CheckpointReader,
+    arrays: Mapping[Name, ArraySpec],
+    options: WarmStart,
+    keyed: Collection[Name] = (),
+) -> Matches:
+    """Pairs a model's arrays with saved ones. Raises `MismatchError` if a pair does not fit, or none is.
+
+    The `keyed` arrays take any count of rows, and row i of a numbered one becomes their key i.
+    """
     leaves = [name for name in arrays if name[0] in _MODEL_PARTS]
     sources = _match_leaves(saved, leaves, options)
     if not sources:
@@ -78,14 +86,14 @@ def match(saved: CheckpointReader, arrays: Mapping[Name, ArraySpec], options: Wa
     misfits = [
         f"{full_name(*name)} is {entry.type} in the checkpoint and {arrays[name]} in the model"
         for name, entry in sources.items()
-        if not _fits(entry, arrays[name], name[0])
+        if not _fits(entry, arrays[name], name[0], name in keyed)
     ]
     if misfits:
         raise MismatchError(
             f"The model cannot start from the checkpoint {saved.path}:{listed(misfits)}\nAn array may only "
-            "gain rows. To start one anew, list it in splitstep.WarmStart(path, skip=[...])."
+            "gain rows, or become keyed. To start one anew, list it in splitstep.WarmStart(path, skip=[...])."
         )
-    return Matches(sources, "\n  ".join(_report(saved, arrays, sources, options)))
+    return Matches(sources, "\n  ".join(_report(saved, arrays, sources, options, keyed)))
 
 
 def _match_leaves(saved: CheckpointReader, leaves: Sequence[Name], options: WarmStart) -> dict[Name, Entry]:
@@ -154,11 +162,11 @@ def _slots(paths: Iterable[str], params: Iterable[str]) -> Iterator[tuple[str, s
                 break
 
 
-def _fits(entry: Entry, array: ArraySpec, part: str) -> bool:
+def _fits(entry: Entry, array: ArraySpec, part: str, keyed: bool) -> bool:
     floats = all(is_inexact(dtype) and dtype.kind != "c" for dtype in (entry.dtype, array.dtype))
     same_rows = len(entry.shape) == len(array.shape) and entry.shape[1:] == array.shape[1:]
     converts = entry.dtype == array.dtype or floats or (part == "state" and not is_inexact(array.dtype))
-    return same_rows and entry.rows <= array.rows and converts
+    return same_rows and (keyed or (entry.rows <= array.rows and not entry.keyed)) and converts
 
 
 def _report(
@@ -166,10 +174,13 @@ def _report(
     arrays: Mapping[Name, ArraySpec],
     sources: Mapping[Name, Entry],
     options: WarmStart,
+    keyed: Collection[Name],
 ) -> Iterator[str]:
     yield f"Starting from step {saved.manifest.step_count} of {saved.path}"
     leaves = [name for name in arrays if name[0] in _MODEL_PARTS]
-    notes = {name: _changes(sources[name], name, arrays[name]) for name in leaves if name in sources}
+    notes = {
+        name: _changes(sources[name], name, arrays[name], name in keyed) for name in leaves if name in sources
+    }
     if whole := [name for name, note in notes.items() if not note]:
         yield f"kept: {_some(_names(whole))}"
     yield from (f"kept: {full_name(*name)} ({note})" for name, note in notes.items() if note)
@@ -182,11 +193,12 @@ def _report(
     yield f"optimizer state: {f'kept {kept} of {total} arrays' if options.opt_state else 'new'}"
 
 
-def _changes(entry: Entry, name: Name, array: ArraySpec) -> str:
+def _changes(entry: Entry, name: Name, array: ArraySpec, keyed: bool) -> str:
     changes = {
         f"was {entry.name}": (entry.part, entry.path) != name,
         f"was {entry.dtype}": entry.dtype != array.dtype and name[0] != "state",
-        f"the first {entry.rows:,} of {array.rows:,} rows": entry.rows < array.rows,
+        f"the first {entry.rows:,} of {array.rows:,} rows": entry.rows < array.rows and not keyed,
+        f"its {entry.rows:,} rows as keys from 0": keyed and not entry.keyed,
     }
     return ", ".join(text for text, holds in changes.items() if holds)
 

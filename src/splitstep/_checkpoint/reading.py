@@ -10,6 +10,7 @@ from splitstep._checkpoint import folders, series
 from splitstep._checkpoint.chain import Chain
 from splitstep._checkpoint.contents import Contents
 from splitstep._checkpoint.errors import MismatchError, damaged, listed, storage_errors
+from splitstep._checkpoint.keyed import SavedKeyedTable
 from splitstep._checkpoint.manifest import PARTS, Entry, LaggedTable, Manifest, describe, full_name
 from splitstep._checkpoint.storage import Location
 from splitstep._checkpoint.writing import has_nan
@@ -85,11 +86,24 @@ class CheckpointReader:
             message = f"The checkpoint {self.path} does not match the model:{listed(differences)}"
             raise MismatchError(f"{message}\n{advice}" if advice else message)
 
-    def read(self, part: str) -> dict[str, NDArray]:
-        """Returns a whole part, by path."""
-        arrays = {entry: np.empty(entry.shape, entry.dtype) for entry in self.entries(part)}
+    def read(self, part: str) -> dict[str, Any]:
+        """Returns a whole part, by path: arrays, and `KeyedRows` for the keyed ones."""
+        arrays = {
+            entry: np.empty(entry.shape, entry.dtype) for entry in self.entries(part) if not entry.keyed
+        }
         self.read_into((entry, range(entry.rows), out) for entry, out in arrays.items())
-        return {entry.path: array for entry, array in arrays.items()}
+        return {e.path: self.keyed_table(e).read(e) if e.keyed else arrays[e] for e in self.entries(part)}
+
+    def keyed_table(self, entry: Entry) -> SavedKeyedTable:
+        """Returns the keyed table that `entry` is, or is optimizer state of."""
+        for path, settings in self.manifest.keyed.items():
+            if entry.path == path if entry.part == "params" else entry.path in settings.get("opt_state", ()):
+                return SavedKeyedTable(self, path)
+        raise damaged(self.path, f"{entry.name} belongs to no keyed table")
+
+    def shape(self, entry: Entry) -> tuple[int, ...]:
+        """Returns an array's shape. For a keyed one, it reads the keys to count them."""
+        return (len(self.keyed_table(entry).keys), *entry.shape[1:]) if entry.keyed else entry.shape
 
     def read_into(self, requests: Iterable[tuple[Entry, range, NDArray]]) -> None:
         """For each (entry, row numbers, out), fills `out`, whose dtype may be another.
@@ -107,7 +121,9 @@ class CheckpointReader:
         self.chain.read(direct)
 
     def take(self, entry: Entry, ids: NDArray) -> NDArray:
-        """Returns the rows with these `int64` numbers, which must be in range."""
+        """Returns the rows with these `int64` numbers, which must be in range, or with these keys."""
+        if entry.keyed:
+            return self.keyed_table(entry).take(entry, ids)
         return self.present(entry, self.chain.take(self.stored_with(entry), ids)[1])
 
     def stored_with(self, entry: Entry) -> Sequence[Entry]:
@@ -136,6 +152,9 @@ class CheckpointReader:
 
     def pieces(self, entry: Entry) -> Iterator[NDArray]:
         """Yields an array's values in row-major order, in pieces of bounded size."""
+        if entry.keyed:
+            yield from self.keyed_table(entry).pieces(entry)
+            return
         if entry in self._lagging:
             step = self._piece_rows(entry)
             for top in range(0, entry.rows, step):

@@ -1,6 +1,7 @@
 """The commands `inspect` and `export`. They import the format only when they run, and never JAX."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -77,9 +78,13 @@ def _listing(saved: "CheckpointReader") -> Iterator[str]:
     type_width = max((len(entry.type) for entry in manifest.entries), default=0)
     for part in PARTS:
         if entries := saved.entries(part):
-            yield f"\n{part}: {decimal(sum(entry.nbytes for entry in entries))}"
-            for entry in entries:
-                yield f"  {entry.type:<{type_width}}  {decimal(entry.nbytes):>9}  {_one_line(entry.path)}"
+            sizes = {entry: math.prod(saved.shape(entry)) * entry.dtype.itemsize for entry in entries}
+            yield f"\n{part}: {decimal(sum(sizes.values()))}"
+            for entry, size in sizes.items():
+                yield f"  {entry.type:<{type_width}}  {decimal(size):>9}  {_one_line(entry.path)}"
+    for entry in saved.entries("params"):
+        if entry.keyed:
+            yield f"\n{_one_line(entry.name)} is keyed: {saved.keyed_table(entry).describe()}"
 
 
 def _one_line(path: str) -> str:

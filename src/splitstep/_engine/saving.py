@@ -17,7 +17,7 @@ from splitstep._checkpoint import CheckpointReader, Entry, Location
 from splitstep._cluster.agreement import concatenated, furthest
 from splitstep._cluster.settings import server_name, trainer_name
 from splitstep._engine.starting import start
-from splitstep._shard import saving
+from splitstep._shard import keyed_saving, saving
 from splitstep._spec.arrays import NDArray
 from splitstep._spec.layout import Layout
 from splitstep._spec.warning import warn
@@ -53,6 +53,7 @@ class JobSnapshot:
             extra,
             steps,
             tuple(engine.model.params[param].path for param in sorted(engine.tables)),
+            keyed=engine.shards.run({0: keyed_saving.settings})[0] if engine.model.keyed else {},
             aliases=extras.aliases,
             frontend=extras.data,
             trainer_data=trainer_data if any(trainer_data) else (),
@@ -226,11 +227,13 @@ def _open(engine: "Engine", path: Location) -> CheckpointReader:
 
 
 def _require_match(engine: "Engine", saved: CheckpointReader) -> None:
-    model = engine.model
     dtypes = {entry.path: entry.dtype for entry in saved.entries("state")}  # Steps may have changed them.
     state = zip(engine.state_paths, engine.state, strict=True)
     wanted = [
-        *((model.part(number), a.path, a.shape, a.dtype) for number, a in enumerate(model.arrays)),
+        *(
+            (entry.part, entry.path, entry.named_shape, entry.dtype)
+            for entry in _entries(engine.shards.layout).values()
+        ),
         *(("state", path, a.shape, dtypes.get(path, a.dtype)) for path, a in state),
         *engine.frontend.expects(saved),
     ]
@@ -268,6 +271,13 @@ def _go_on_from(engine: "Engine", saved: CheckpointReader, state: list[NDArray])
 def _entries(layout: Layout) -> dict[int, Entry]:
     model = layout.model
     return {
-        number: Entry(model.part(number), array.path, array.shape, array.dtype, len(layout.sources(number)))
+        number: Entry(
+            model.part(number),
+            array.path,
+            array.shape,
+            array.dtype,
+            len(layout.sources(number)),
+            number in model.keyed_by,
+        )
         for number, array in enumerate(model.arrays)
     }

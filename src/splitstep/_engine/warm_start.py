@@ -29,7 +29,8 @@ def warm_start(engine: "Engine", start_from: str | os.PathLike[str] | WarmStart)
     own = dict(frontend.warm_arrays())
     arrays = dict(zip(names, model.arrays, strict=True))
     arrays |= {name: ArraySpec(name[1], array.shape, array.dtype) for name, array in (own | state).items()}
-    matches = client.one("start-up", lambda: match(saved, arrays, source))
+    keyed = {names[number] for number in model.keyed_by}
+    matches = client.one("start-up", lambda: match(saved, arrays, source, keyed))
     sources = {number: matches.sources[name] for number, name in enumerate(names) if name in matches.sources}
 
     def read() -> None:
@@ -43,7 +44,7 @@ def warm_start(engine: "Engine", start_from: str | os.PathLike[str] | WarmStart)
         _overlay(saved, matches, own | state)
         frontend.warm_started(own)
 
-    fresh = [number for number in range(len(model.params), len(names)) if number not in sources]
+    fresh = [n for n in range(len(model.params), len(names)) if n not in sources and n not in model.keyed_by]
     with engine.tracer.span("transfer", "warm start"):
         client.each("start-up", read)
         client.each("start-up", lambda: frontend.restart_optimizer(engine.shards, fresh))

@@ -105,7 +105,7 @@ class JaxFrontend(CheckpointHooks):
             init = jax.make_jaxpr(model.split.init)(list(map(struct_of, leaves)))
             for number in numbers if shards.mine and prune(init)[1] else ():
                 program, params = prune(init, [number - len(leaves)])
-                if params:
+                if params and not model.keyed.keys() & params:
                     (array,) = evaluate(program, list(map(jnp.asarray, shards.read(params))))
                     shards.write({number: np.asarray(array)}, shards.mine)
 

@@ -16,13 +16,15 @@ import optax
 
 from splitstep._checkpoint import CheckpointReader, Entry, MismatchError
 from splitstep._jax.compiled import Compiled
-from splitstep._jax.load import tree_of
+from splitstep._jax.load import require_leaves, tree_of
 from splitstep._jax.transpiler.calls import FlatCall, flatten_call
+from splitstep._jax.transpiler.keyed.calls import with_high_halves
 from splitstep._jax.transpiler.leaves import PyTree, TreeSpec, struct_of
 from splitstep._jax.transpiler.loss.programs import trace_apply
 from splitstep._jax.transpiler.model import Model
 from splitstep._jax.transpiler.optimizer.split import split_optimizer
 from splitstep._spec.arrays import Array, ArraySpec, NDArray, aligned_zeros
+from splitstep._spec.keyed import Keyed
 from splitstep._spec.layout import Layout, lay_out
 
 _MOST_TRACES = 256
@@ -74,6 +76,7 @@ class SavedModel:
         call = flatten_call(batch, args)
         with self._lock:
             step = self._steps[saved] = self._steps.get(saved) or self._open(saved)
+            call = with_high_halves(call) if step.types.model.keyed else call
             compiled = _trace(step.types, function, call)
             for param in compiled.dense.union(compiled.program.lookups.id_leaves) - step.whole.keys():
                 step.whole[param] = _read_whole(saved, step.entries[param])
@@ -89,9 +92,16 @@ class SavedModel:
     def _open(self, saved: CheckpointReader) -> _Step:
         params, state = _trees(saved, self._like)
         types = self._types
-        if types is None or (types.model.params.leaves, types.state) != (params.leaves, state):
+        keyed = {p: Keyed() for p, leaf in enumerate(params.leaves) if saved.entry("params", leaf.path).keyed}
+        if types is None or (types.model.params.leaves, types.state, types.model.keyed) != (
+            params.leaves,
+            state,
+            keyed,
+        ):
             optimizer = optax.identity()
-            model = Model("apply", None, params, optimizer, split_optimizer(optimizer, params, None), False)
+            model = Model(
+                "apply", None, params, optimizer, split_optimizer(optimizer, params, None), False, keyed=keyed
+            )
             types = self._types = _Types(model, state, lay_out(model.spec, 0))
         arrays = [
             _read_whole(saved, saved.entry("state", leaf.path)) for leaf in (state.leaves if state else ())
@@ -133,11 +143,11 @@ def _as_saved(saved: CheckpointReader, part: str, tree: TreeSpec) -> TreeSpec:
     leaves = []
     for leaf in tree.leaves:
         entry = saved.manifest.by_name.get((part, leaf.path))
-        if entry is not None and len(entry.shape) == len(leaf.shape):
+        if entry is not None and not entry.keyed and len(entry.shape) == len(leaf.shape):
             dtype = jax.dtypes.canonicalize_dtype(entry.dtype) if part == "state" else leaf.dtype
             leaf = ArraySpec(leaf.path, entry.shape[:1] + leaf.shape[1:], np.dtype(dtype))
         leaves.append(leaf)
-    saved.require(part, [(leaf.path, leaf.shape, leaf.dtype) for leaf in leaves])
+    require_leaves(saved, part, leaves)
     return dataclasses.replace(tree, leaves=tuple(leaves))
 
 

@@ -5,4 +5,5 @@
 | `shard` | `Shard`: answers pulls, stages pushes and applies commits |
 | `server` | `Server`: the process that holds one shard of each model |
 | `saving` | A shard's part in a save or a restore |
+| `keyed_saving` | The same for keyed tables: their keys, counts and ages |
 """

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import final
 
 import numpy as np
@@ -18,6 +18,7 @@ from splitstep._checkpoint import (
     visible,
     write,
 )
+from splitstep._shard import keyed_saving
 from splitstep._spec.arrays import NDArray
 from splitstep._tables.lag import SavedHistory
 from splitstep._tables.snapshots import LAST_STEPS, Snapshot
@@ -43,6 +44,7 @@ class HeldRows:
         self._entries = entries
         self._partitions = dict(store.partitions)
         self._snapshots = store.snapshot(track=track)
+        self._keys = {param: keyed_saving.HeldKeys(store, param, track) for param in store.keyed}
 
     def __call__(self, order: WriteOrder | None) -> WriteResult | None:
         """Writes the rows, unless the save has been called off, and lets go of them."""
@@ -51,6 +53,7 @@ class HeldRows:
         finally:
             for snapshot in self._snapshots:
                 snapshot.close()
+            self._keys.clear()
 
     def _write(self, order: WriteOrder) -> WriteResult:
         names: dict[int, str] = {}  # By `id` of history.
@@ -62,7 +65,8 @@ class HeldRows:
                 name = names[id(history)] = names.get(id(history)) or _name_of(history)
                 columns = tuple((self._entries[n].part, self._entries[n].path) for n in numbers)
                 lagged[snapshot] = LaggedTable(columns, name, history.first, history.quotient)
-                if self._partitions[numbers[0]].index == 0:
+                keys = self._keys.get(numbers[0])
+                if (keys.stripe if keys else self._partitions[numbers[0]].index) == 0:
                     histories[Entry("history", name, history.steps.shape, np.dtype(np.float64))] = (
                         history.steps
                     )
@@ -71,21 +75,25 @@ class HeldRows:
             yield from (RowGroup(0, {entry: steps}) for entry, steps in histories.items())
             for snapshot in self._snapshots:
                 if entries := {n: self._entries[n] for n in snapshot.numbers if n in self._entries}:
-                    yield self._group(snapshot, entries, order.incremental)
+                    yield from self._groups(snapshot, entries, order.incremental)
                 snapshot.close()  # Commits need not copy this table's rows any more.
 
         return write(order.pending, groups(), list(lagged.values()))
 
-    def _group(self, snapshot: Snapshot, entries: dict[int, Entry], incremental: bool) -> RowGroup:
-        partition = self._partitions[next(iter(entries))]
+    def _groups(self, snapshot: Snapshot, entries: dict[int, Entry], incremental: bool) -> list[RowGroup]:
+        partition = self._partitions[first := next(iter(entries))]
         if snapshot.lag is not None:
             entries[LAST_STEPS] = entries[snapshot.lag.columns[0]].last_steps()
         rows = snapshot.changed() if incremental else None
         if rows is not None and len(rows) > _MOST_CHANGED_SHARE * snapshot.rows:
             rows = None
+        if first in self._keys:
+            stored, candidates, slots = self._keys.pop(first).groups(entries[first], rows)
+            sources = {entry: _SnapshotRows(snapshot, number, slots) for number, entry in entries.items()}
+            return [replace(stored, arrays={**sources, **stored.arrays}), candidates]
         sources = {entry: _SnapshotRows(snapshot, number, rows) for number, entry in entries.items()}
         ids = None if rows is None else rows * partition.count + partition.index
-        return RowGroup(partition.index, sources, ids, incremental=ids is not None)
+        return [RowGroup(partition.index, sources, ids, incremental=ids is not None)]
 
 
 @dataclass(frozen=True)
@@ -116,15 +124,17 @@ def restore(store: Store, saved: CheckpointReader, names: Mapping[int, tuple[str
     With `lag`, rows that were saved lagging go on so, which later steps need for an unbroken run's bits.
     Otherwise they are caught up.
     """
-    numbers = {name: number for number, name in names.items()}
+    keyed_by = store.model.keyed_by
+    numbers = {name: number for number, name in names.items() if number not in keyed_by}
+    keyed = [param for param in store.model.keyed if param in names]
+    lags = [each for param in keyed for each in keyed_saving.restore(store, saved, param)]
     requests = []
-    for number, name in names.items():
+    for name, number in numbers.items():
         entry, partition = saved.entry(*name), store.partitions[number]
         requests.append((entry, entry.stripe(partition.index, partition.count), store.writable(number)))
     if not lag:
         saved.read_into(requests)
         return
-    lags = []
     for table in saved.manifest.lagged:
         if table.columns[0] in numbers:
             columns = [numbers[name] for name in table.columns]
@@ -138,8 +148,13 @@ def restore(store: Store, saved: CheckpointReader, names: Mapping[int, tuple[str
 
 def overlay(store: Store, saved: CheckpointReader, sources: Mapping[int, Entry]) -> None:
     """Overwrites the first rows of some arrays with saved ones, which may be fewer and of another dtype."""
+    for param in store.keyed.keys() & sources.keys():
+        columns = {number: sources[number] for number in store.keyed[param].columns if number in sources}
+        keyed_saving.overlay(store, saved, param, columns)
     requests = []
     for number, entry in sources.items():
+        if number in store.model.keyed_by:
+            continue
         partition = store.partitions[number]
         rows = entry.stripe(partition.index, partition.count)
         requests.append((entry, rows, np.atleast_1d(store.writable(number))[: len(rows)]))

@@ -98,7 +98,7 @@ class Shard:
             if self.version < version:
                 with self._tracer.span("waiting", "other trainers"):
                     self._monitor.until(lambda: self.version >= version, self._spec.timeout, self._overdue)
-            with self._tracer.span("compute", "rows"):
+            with self._tracer.span("compute", "rows"), self._explaining():
                 return task(self.store)
 
     def defer(self, version: int, task: Callable[[Store], Callable[[Any], object]]) -> None:
@@ -116,7 +116,7 @@ class Shard:
             raise self._monitor.failure
         while (commit := self._commits.get(self.version + 1)) is not None and not self._missing(commit):
             try:
-                with self._tracer.span("compute", f"{self._spec.model.name}_update"):
+                with self._tracer.span("compute", f"{self._spec.model.name}_update"), self._explaining():
                     self._apply(commit)
             except BaseException as error:
                 self._fail(error)
@@ -127,6 +127,10 @@ class Shard:
             del self._commits[commit.version]
             self.version = commit.version
             self._monitor.notify_all()
+
+    def _explaining(self) -> contextlib.AbstractContextManager[None]:
+        tables = self.store.keyed.values()
+        return access.explaining_lack_of_memory(tables) if tables else contextlib.nullcontext()
 
     def _missing(self, commit: Commit) -> list[int]:
         """The trainers whose pushes for a commit have yet to come."""

@@ -6,7 +6,7 @@ A keyed partition is first started like any other, with the first rows of the ta
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import numpy as np
 
@@ -17,6 +17,10 @@ from splitstep._tables.keyed.table import KeyedTable
 from splitstep._tables.store import Store
 
 _MOST_SPARE_SLOTS = 1 << 16
+
+
+class TableFullError(MemoryError):
+    """A keyed table has taken the memory that there is."""
 
 
 def reset(store: Store) -> None:
@@ -73,7 +77,7 @@ def admit(store: Store, gradients: Gradients) -> Gradients:
     for param in store.keyed.keys() & gradients.keys():
         if not len((rows := gradients[param]).ids):
             continue
-        with _growing(table := store.keyed[param]):
+        with explaining_lack_of_memory([table := store.keyed[param]]):
             slots, admitted = table.touch(rows.ids, rows.counts)
             if len(admitted):
                 _store_rows(store, table, slots[admitted], _new_rows(table, rows.ids[admitted]))
@@ -102,7 +106,7 @@ def load(
     are left out, and their slot is -1.
     """
     table = store.keyed[param]
-    with _growing(table):
+    with explaining_lack_of_memory([table]):
         slots = table.load(keys, last_seen, counts)
         kept = slice(None) if (slots >= 0).all() else slots >= 0
         given = {number: values[kept] for number, values in rows.items()}
@@ -114,7 +118,7 @@ def load(
 
 def load_candidates(store: Store, param: int, keys: NDArray, last_seen: NDArray, counts: NDArray) -> None:
     """Sets the counts and ages of distinct keys that have no row. It follows the `load` of all that have."""
-    with _growing(table := store.keyed[param]):
+    with explaining_lack_of_memory([table := store.keyed[param]]):
         table.load(keys, last_seen, counts, candidates=True)
 
 
@@ -147,14 +151,17 @@ def _store_rows(store: Store, table: KeyedTable, slots: NDArray, rows: Mapping[i
 
 
 @contextlib.contextmanager
-def _growing(table: KeyedTable) -> Iterator[None]:
+def explaining_lack_of_memory(tables: Collection[KeyedTable]) -> Iterator[None]:
+    """Blames a `MemoryError` on the largest of some tables, whose growth has left no room for the rest."""
     try:
         yield
     except MemoryError as error:
-        counts = table.counts
-        raise MemoryError(
+        if not tables or isinstance(error, TableFullError):
+            raise
+        table = max(tables, key=lambda table: table.nbytes)
+        raise TableFullError(
             f"The keyed table {table.spec.path} cannot grow: this process has no memory for more than its "
-            f"{counts.rows:,} rows and {counts.candidates:,} keys that wait for one. Store fewer with "
+            f"{table.counts.rows:,} rows and {table.counts.candidates:,} candidates. Store fewer with "
             "splitstep.Keyed(admit=...) or Keyed(expire=...), or add servers, and resume from the last "
             "checkpoint."
         ) from error

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from splitstep._spec.keyed import KEY_BYTES, MOST_COUNTED
 
-_HEADROOM = 64 << 20  # bytes; for the steps' own buffers, and to report the error
+_HEADROOM = 64 << 20  # bytes; to report the error
+_STEP_BUFFERS = 4  # A step's rows are also pulled, pushed and summed.
 _CHECKED_EVERY = 16 << 20  # bytes of growth
 _ADDRESS_SPACE = 1 << 44  # bytes; what one shard's keyed tables may reserve of the 2^47 that a process has
 _CGROUPS = Path("/sys/fs/cgroup")
@@ -37,7 +38,7 @@ class GrowthBudget:
     def require(self, held: int, more: int) -> None:
         """Raises `MemoryError` unless a table of `held` bytes can take `more`."""
         if held + more > self._granted:
-            if available_bytes() < more + _HEADROOM:
+            if available_bytes() < _STEP_BUFFERS * more + _HEADROOM:
                 raise MemoryError
             self._granted = held + more + _CHECKED_EVERY // self._tables
 
