@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     from splitstep._launch.local import local as local
     from splitstep._load import load as load
     from splitstep._reader import Reader as Reader
+    from splitstep._spec.keyed import Keyed as Keyed
+    from splitstep._spec.keyed import KeyedRows as KeyedRows
+    from splitstep._spec.keyed import hash_keys as hash_keys
     from splitstep._spec.strategies import AllReduce as AllReduce
     from splitstep._spec.strategies import Geo as Geo
     from splitstep._spec.strategies import Hybrid as Hybrid
@@ -31,6 +34,8 @@ _HOMES = {
     "Checkpoint": "_engine.checkpoints",
     "Geo": "_spec.strategies",
     "Hybrid": "_spec.strategies",
+    "Keyed": "_spec.keyed",
+    "KeyedRows": "_spec.keyed",
     "Plan": "_jax.transpiler.plan",
     "Ragged": "_jax.ragged",
     "Reader": "_reader",
@@ -38,6 +43,7 @@ _HOMES = {
     "Trainer": "_jax.trainer",
     "WarmStart": "_checkpoint.matching",
     "data_parallel": "_jax.spmd",
+    "hash_keys": "_spec.keyed",
     "job": "_cluster.job",
     "load": "_load",
     "local": "_launch.local",

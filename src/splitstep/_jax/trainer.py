@@ -30,6 +30,7 @@ from splitstep._jax.transpiler.plan import Plan
 from splitstep._jax.transpiler.transpile import Transpiler
 from splitstep._jax.verifier import Verifier
 from splitstep._spec.arrays import NDArray
+from splitstep._spec.keyed import KeyedOption
 from splitstep._spec.strategies import Strategy, check_combine, choose_strategy
 
 _Begun = tuple[StepInput, RunningStep | None, dict[str, Any]]  # With `extra` as it was then.
@@ -49,6 +50,7 @@ class Trainer:
         strategy: By default `AllReduce()` in a job with no servers, else `Servers()`.
         seed: For `init`, `state` and `key()`.
         tables: Paths of params that must be tables in the loss. Without it, a large one that is not warns.
+        keyed: Paths of tables whose ids are any 64-bit keys, or a `Keyed` for each such path.
         lazy: `True`, or tables' paths: update only the rows that were looked up, whatever the optimizer.
         combine: "mean" weighs the trainers' losses; "sum" adds them.
         weight: `weight(batch)`, for "mean". By default the batch's leading size.
@@ -76,6 +78,7 @@ class Trainer:
         strategy: Strategy | None = None,
         seed: int = 0,
         tables: Sequence[str] | None = None,
+        keyed: KeyedOption = None,
         lazy: Lazy = False,
         combine: Literal["mean", "sum"] = "mean",
         weight: Weight | None = None,
@@ -93,7 +96,7 @@ class Trainer:
         strategy = choose_strategy(strategy, settings.trainers, settings.servers)
         options = Options(strategy, combine == "sum", seed, checkpoint, timeout, combine_state, start_from)
         self._transpiler = transpiler = Transpiler(
-            loss_fn, optimizer, init, lazy, has_aux, settings.trainers, strategy, tables
+            loss_fn, optimizer, init, lazy, has_aux, settings.trainers, strategy, tables, keyed
         )
         model = transpiler.model
         lazy_paths = (
@@ -253,7 +256,7 @@ class Trainer:
             return self._forward_backward.apply(fn, flatten_call(batch, args))
 
     def params(self) -> PyTree:
-        """A copy of all the params, in this host's memory."""
+        """A copy of all the params, in this host's memory. A keyed table comes as `KeyedRows`."""
         tree = self._transpiler.model.params
         with self._using():
             self._engine.refresh()

@@ -122,6 +122,7 @@ def transpile(
     strategy: Strategy | None = None,
     seed: int = 0,
     tables: Sequence[str] | None = None,
+    keyed: KeyedOption = None,
     lazy: Lazy = False,
     combine: str = "mean",
     weight: Callable[[PyTree], Any] | None = None,
@@ -140,7 +141,7 @@ def transpile(
     require_count("servers", servers, 0)
     check_combine(combine, weight)
     strategy = choose_strategy(strategy, trainers, servers)
-    transpiler = Transpiler(loss_fn, optimizer, init, lazy, has_aux, trainers, strategy, tables)
+    transpiler = Transpiler(loss_fn, optimizer, init, lazy, has_aux, trainers, strategy, tables, keyed)
     if optimizer_args:
         transpiler.trace_optimizer(flatten_optimizer_args(optimizer_args))
     carried, call = list(transpiler.start_state(state, seed).values()), flatten_call(batch, args)
