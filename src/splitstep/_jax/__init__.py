@@ -9,6 +9,7 @@ Start reading at `trainer`.
 | `ragged` | `Ragged`: bags of different lengths, and their padding |
 | `fitting` | `fit`'s loop, which draws a batch while the step before it is computed |
 | `forward_backward`, `compiled` | Runs the user's function on the rows that it looks up |
+| `host_lookups` | On a CPU, gathers rows and sums their gradients outside XLA |
 | `frontend` | What the engine asks of JAX: start values, update rules and all-reduces |
 | `rule`, `initializer` | What runs on a shard: the optax update, and parts of the init function |
 | `padded_rows` | For `rule`: the rows of the few tables that XLA must update |

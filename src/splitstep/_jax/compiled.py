@@ -1,6 +1,6 @@
 """One trace of a user's function, compiled for this trainer's devices."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from splitstep._jax.host_lookups import HostLookups
 from splitstep._jax.spmd.devices import along, divide, local_mesh
 from splitstep._jax.spmd.ordering import ordered
 from splitstep._jax.spmd.partitioning import partitionable
@@ -15,7 +16,7 @@ from splitstep._jax.transpiler.calls import FlatCall
 from splitstep._jax.transpiler.keyed.calls import pack_ids, unpack_ids
 from splitstep._jax.transpiler.loss.programs import TrainerProgram
 from splitstep._jax.transpiler.naming import named
-from splitstep._spec.arrays import Array, NDArray
+from splitstep._spec.arrays import Array, NDArray, Scratch
 from splitstep._spec.layout import Layout
 from splitstep._spec.model import ModelSpec
 from splitstep._tables.ids import NO_IDS, IdPartitioner, UniqueIds
@@ -47,6 +48,8 @@ class Compiled:
         self._partitioner: IdPartitioner | None = None
         self._ids = jax.jit(named(_id_program(program, self._sources), f"{program.name}_ids"))
         self._run: Run | None = None
+        self._on_one_cpu = jax.local_device_count() == 1 and jax.default_backend() == "cpu"
+        self._on_host = HostLookups(program.lookups, model, enabled=self._on_one_cpu)
 
     def unique_ids(
         self, layout: Layout, call: FlatCall, state: Sequence[Array], fixed: Mapping[int, NDArray]
@@ -78,13 +81,20 @@ class Compiled:
         )
 
     def run(
-        self, params: Mapping[int, Array], positions: NDArray, inputs: list[Array]
+        self, params: Mapping[int, Array], ids: UniqueIds, inputs: list[Array], scratch: Scratch
     ) -> tuple[list[Array], list[Array]]:
         """The outputs and the gradients, on the first device. They may still be on their way."""
+        if self._on_host.tables:
+            params = {**params, **self._on_host.gather(params, ids, scratch)}
         arrays = list(map(params.get, range(len(self._model.params))))
         if self._run is None:
-            self._run = self._compile(arrays, positions, inputs)
-        return self._run(arrays, positions, inputs)
+            self._run = self._compile(arrays, ids.positions, inputs)
+        return self._run(arrays, ids.positions, inputs)
+
+    def by_param(self, gradients: Sequence[Array], ids: UniqueIds, scratch: Scratch) -> dict[int, Array]:
+        """The gradients from `run`, with each table's as a buffer that begins with its distinct rows."""
+        found = dict(zip(self.program.differentiated, gradients, strict=True))
+        return found | self._on_host.sum(found, ids, scratch) if self._on_host.tables else found
 
     def _require_whole_ids(self, call: FlatCall) -> None:
         """JAX drops the top bits of a 64-bit id in silence, and would read another row."""
@@ -100,9 +110,9 @@ class Compiled:
 
     def _compile(self, *arguments: Any) -> Run:
         mesh = local_mesh(jax.local_devices()[:1])
-        alone = named(_value_program(self.program, self._batch, mesh), self.name)
+        alone = named(_value_program(self.program, self._batch, mesh, self._on_host.tables), self.name)
         # Elsewhere jit would run where its arguments lie: on the CPU, after an update that swept a table.
-        if jax.local_device_count() == 1 and jax.default_backend() == "cpu":
+        if self._on_one_cpu:
             return jax.jit(alone)
         if jax.local_device_count() == 1 or (
             self.program.lookups.has_effects and ordered(jax.make_jaxpr(alone)(*arguments).effects)
@@ -146,12 +156,14 @@ def _id_program(program: TrainerProgram, sources: Sequence[int]) -> Callable[...
     return ids
 
 
-def _value_program(program: TrainerProgram, batch: range, mesh: Mesh) -> Run:
-    counts = [table.count for table in program.lookups.tables]
+def _value_program(program: TrainerProgram, batch: range, mesh: Mesh, in_order: Collection[int] = ()) -> Run:
+    tables = program.lookups.tables
 
     def run(params: list[Array], positions: Array, inputs: list[Array]) -> tuple[list[Array], list[Array]]:
         inputs = [divide(array, mesh) if number in batch else array for number, array in enumerate(inputs)]
         with jax.named_scope(program.name):
-            return program.run(params, list(jax.lax.split(positions, counts)) if counts else [], inputs)
+            pieces = jax.lax.split(positions, [table.count for table in tables]) if tables else ()
+            places = [None if t.leaf in in_order else piece for t, piece in zip(tables, pieces, strict=True)]
+            return program.run(params, places, inputs)
 
     return run

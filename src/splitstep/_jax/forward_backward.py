@@ -70,7 +70,7 @@ class ForwardBackward:
         with engine.tracer.span("compute", compiled.name):
             state = self._state()
             ids, params = self._pull(compiled, call, state, self._scratch)
-            outputs, gradients = compiled.run(params, ids.positions, state + call.arrays)
+            outputs, gradients = compiled.run(params, ids, state + call.arrays, self._scratch)
         if self._latest is None and engine.client.rank == 0:
             self._advise(compiled)
         self._latest = compiled, ids
@@ -83,6 +83,7 @@ class ForwardBackward:
             outputs = compiled.program.checked(outputs)
             loss = np.array(outputs[0])
             state = {number: np.asarray(outputs[1 + number]) for number in compiled.program.changed_state}
+            gradients = compiled.by_param(running.gradients, running.ids, self._scratch)
         aux = None
         if (
             self._transpiler.has_aux
@@ -91,7 +92,6 @@ class ForwardBackward:
             aux = compiled.program.outputs.fill([loss, *state_arrays, *outputs[1 + len(state_arrays) :]])[2]
         if running.update is None:
             return None, loss, aux
-        gradients = dict(zip(compiled.program.differentiated, running.gradients, strict=True))
         result = StepResult(
             step.weight,
             loss,
@@ -111,9 +111,9 @@ class ForwardBackward:
         call = with_high_halves(call) if engine.model.keyed else call
         compiled = self._trace(call, function)
         with engine.tracer.span("compute", compiled.name):
-            state = self._state()
-            ids, params = self._pull(compiled, call, state, Scratch())
-            outputs, _ = compiled.run(params, ids.positions, state + call.arrays)
+            state, scratch = self._state(), Scratch()
+            ids, params = self._pull(compiled, call, state, scratch)
+            outputs, _ = compiled.run(params, ids, state + call.arrays, scratch)
             # The next update writes to the very memory that this reads.
             return compiled.program.outputs.fill(compiled.program.checked(jax.block_until_ready(outputs)))
 

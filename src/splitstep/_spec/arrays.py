@@ -3,7 +3,7 @@
 import abc
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,11 +100,11 @@ class Scratch:
     """Buffers that are reused from step to step, because fresh memory costs page faults."""
 
     def __init__(self) -> None:
-        self._buffers: dict[int, NDArray] = {}
+        self._buffers: dict[Hashable, NDArray] = {}
 
-    def rows(self, number: int, array: ArraySpec, count: int) -> NDArray:
-        """Room for `count` rows of `array`, until the next call with this `number`."""
-        buffer = self._buffers.get(number)
+    def rows(self, key: Hashable, array: ArraySpec, count: int) -> NDArray:
+        """Room for `count` rows of `array`, until the next call with this `key`."""
+        buffer = self._buffers.get(key)
         if buffer is None or len(buffer) < count:
-            buffer = self._buffers[number] = aligned_zeros((count, *array.shape[1:]), array.dtype)
+            buffer = self._buffers[key] = aligned_zeros((count, *array.shape[1:]), array.dtype)
         return buffer[:count]

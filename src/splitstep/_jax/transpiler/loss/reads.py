@@ -76,6 +76,19 @@ def rows_read(eqn: JaxprEqn) -> int | None:
     return None
 
 
+def gathers_whole_rows(eqn: JaxprEqn) -> bool:
+    """Return whether a look-up is a gather whose result is its rows, whole, one after another."""
+    if eqn.primitive is not primitives.gather_p:
+        return False
+    dimensions, id_axes = eqn.params["dimension_numbers"], _aval(eqn.invars[1]).ndim - 1
+    return bool(
+        dimensions.start_index_map == (0,)
+        and eqn.params["slice_sizes"][1:] == _aval(eqn.invars[0]).shape[1:]
+        and not dimensions.operand_batching_dims
+        and min(dimensions.offset_dims, default=id_axes) >= id_axes
+    )
+
+
 def widen(rows: Array) -> Array:
     """Return rows in at least float32, so that the gradients of repeated ids add up in it."""
     narrow = jnp.issubdtype(rows.dtype, jnp.floating) and rows.dtype.itemsize < 4
@@ -188,7 +201,7 @@ def read_rows(eqn: JaxprEqn, buffer: Array, operands: Sequence[Array], positions
     gather, indices = as_gather(eqn, operands)
     table = _aval(eqn.invars[0])
     if isinstance(positions, InOrder):
-        if _takes_whole_rows(gather, table, indices.ndim - 1):
+        if gathers_whole_rows(eqn):
             rows = lax.slice_in_dim(buffer, positions.start, positions.start + math.prod(positions.shape))
             shape = _aval(eqn.outvars[0]).shape
             return _as_gathered(gather, table, rows.reshape(shape), indices[..., 0]).astype(table.dtype)
@@ -206,17 +219,6 @@ def read_rows(eqn: JaxprEqn, buffer: Array, operands: Sequence[Array], positions
     else:
         rows = _gather_unchecked(gather, buffer, found, dropped)
     return rows.astype(table.dtype)
-
-
-def _takes_whole_rows(gather: _Gather, table: Any, id_axes: int) -> bool:
-    """Return whether a gather's result is its rows, whole, one after another."""
-    dimensions = gather.dimensions
-    return (
-        dimensions.start_index_map == (0,)
-        and gather.slice_sizes[1:] == table.shape[1:]
-        and not dimensions.operand_batching_dims
-        and min(dimensions.offset_dims, default=id_axes) >= id_axes
-    )
 
 
 def _as_gathered(gather: _Gather, table: Any, rows: Array, ids: Array) -> Array:

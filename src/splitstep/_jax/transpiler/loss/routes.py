@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, primitives
 
 from splitstep._jax.transpiler.jaxprs import SourceLine, closed, scan_counts, source_line
-from splitstep._jax.transpiler.loss.reads import keeps_rows, rows_read
+from splitstep._jax.transpiler.loss.reads import gathers_whole_rows, keeps_rows, rows_read
 
 # What a value is: the number of the parameter whose rows it holds, or None.
 Origin = int | None
@@ -31,6 +31,7 @@ class LookupSite:
 
     leaf: int
     shape: tuple[int, ...]  # The lengths of the loops around it, then the ids that it reads at a time.
+    plain: bool = False  # Whether it gathers whole rows, and outside any loop, conditional or `checkpoint`.
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,8 @@ class RouteFinder:
             if keeps_rows(eqn):
                 return View(), [leaf]
             if (count := rows_read(eqn)) is not None:
-                sites.append(LookupSite(leaf, (count,)))
+                calls = all(e.primitive in (primitives.jit_p, primitives.closed_call_p) for e in self._around)
+                sites.append(LookupSite(leaf, (count,), calls and gathers_whole_rows(eqn)))
                 if eqn.primitive is not primitives.slice_p:
                     self.looked_up.add(leaf)
                 return Read(), ()

@@ -33,6 +33,7 @@ class TableUse:
     leaf: int
     count: int  # Of ids, over all its look-ups.
     sources: tuple[int, ...]  # The inputs that its ids are computed from.
+    plain: bool  # Whether all its look-ups are, as in `LookupSite`.
 
 
 @dataclass(frozen=True)
@@ -161,8 +162,15 @@ def trace_lookups(
     # 4. Emit the two programs.
     outputs = {output: leaf for output, leaf in enumerate(candidates) if leaf not in dense}
     id_jaxpr, live = prune(all_ids.jaxpr, outputs)
+    route = program.follow(set(outputs.values()), RouteFinder())
+    others = {site.leaf for site in route.sites if not site.plain}
     tables = tuple(
-        TableUse(leaf, ids.shape[0], tuple(n - len(params) for n in needs[leaf] if n >= len(params)))
+        TableUse(
+            leaf,
+            ids.shape[0],
+            tuple(n - len(params) for n in needs[leaf] if n >= len(params)),
+            leaf not in others,
+        )
         for leaf, ids in zip(outputs.values(), id_jaxpr.out_avals, strict=True)
     )
     looked_up = find_look_ups(program.jaxpr.jaxpr, program.arguments, dense)
@@ -180,7 +188,7 @@ def trace_lookups(
         tuple(params),
         _PrunedJaxpr(id_jaxpr, [all_ids.arguments[number] for number in live]),
         program,
-        program.follow(set(outputs.values()), RouteFinder()),
+        route,
         original,
     )
 
