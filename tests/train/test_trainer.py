@@ -31,7 +31,7 @@ def shared_servers(request):
 
 
 @pytest.mark.usefixtures("shared_servers")
-class TestPrecision:
+class TestWithAndWithoutServers:
     @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
     def test_params_keep_their_dtype_and_follow_the_plain_loop(self, dtype):
         def start(key):
@@ -45,6 +45,15 @@ class TestPrecision:
                     batch["y"] = batch["y"].astype(jnp.dtype(dtype))
                     assert_close(trainer.step(batch), plain.step(batch))
                 assert_close((trainer.params(), trainer.opt_state()), (plain.params, plain.opt_state))
+
+    def test_a_server_reports_its_compiling_and_then_does_none(self):
+        with ss.Trainer(loss_fn, optax.adam(0.1), init) as trainer:
+            shares = []
+            for step in range(4):
+                trainer.params()  # It waits for the update.
+                shares.append([server["compiling"] for server in trainer.stats()["servers"]])
+                trainer.step(batch_of(step))
+        assert all(shares[1]) and not any(shares[2] + shares[3])
 
 
 def test_the_model_can_be_read_before_any_step_and_after_closing():
