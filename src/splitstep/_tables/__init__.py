@@ -8,6 +8,7 @@
 | `untouched` | What a row program does to a row whose gradient is zero |
 | `lag` | Rows that make up their missed steps when they are next used |
 | `snapshots` | The arrays as they were at one step, for saving |
+| `copying` | A second store with the same contents |
 | `keyed` | Tables whose rows are stored by 64-bit key |
 | `gradients` | Weighted sums of gradients, in a fixed order |
 | `ids` | From a batch's ids to each shard's distinct rows |

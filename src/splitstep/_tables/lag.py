@@ -28,6 +28,10 @@ class SavedHistory(NamedTuple):
     first: int
     steps: NDArray
 
+    @property
+    def now(self) -> int:
+        return self.first + len(self.steps)
+
     def replay(self) -> History:
         """Raises `ValueError` if no store could have saved this."""
         history = History(math.isqrt(self.steps.shape[1] - 2), self.quotient, PERIOD, self.first)

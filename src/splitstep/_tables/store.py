@@ -231,6 +231,12 @@ class Store:
             last_steps = np.require(last_steps, np.uint32, "CAW")
             table.lag = Lag(tuple(columns), saved.quotient, histories[id(saved)][1], last_steps)
 
+    def set_last_steps(self, number: int, rows: slice | NDArray, last_steps: NDArray) -> None:
+        """Takes the rows just written, of a table that lags and has no snapshot, as being at these steps."""
+        behind = self._tables[number].lag
+        assert behind is not None
+        behind.last_steps[rows] = last_steps
+
     def _on_host(self, number: int) -> NDArray:
         array = self._arrays[number]
         if not (isinstance(array, np.ndarray) and array.flags.carray):

@@ -50,6 +50,7 @@ class KeyedTable:
         columns: By number, the arrays with a row for each slot: the param, and then optimizer state.
         step: The step count that the table has reached.
         tracked_at: Its step at the last snapshot that changes count from.
+        earlier: The counts of the table that it is a copy of, whose admissions and expiries it adds to.
         slots: Every slot that was ever used is below this.
         most_slots: How many the table can ever have.
         nbytes: The memory that its keys, rows and optimizer state take.
@@ -61,6 +62,7 @@ class KeyedTable:
         self.columns = columns
         self.step = step
         self.tracked_at: int | None = None
+        self.earlier = KeyCounts(0, 0, 0, 0)
         self.slots = 0
         self._row_bytes = sum(map(_row_bytes, columns.values()))
         self._budget = GrowthBudget(tables)
@@ -72,7 +74,10 @@ class KeyedTable:
 
     @property
     def counts(self) -> KeyCounts:
-        return KeyCounts(*self._map.stats()[:4])
+        rows, candidates, admissions, expiries = self._map.stats()[:4]
+        return KeyCounts(
+            rows, candidates, self.earlier.admissions + admissions, self.earlier.expiries + expiries
+        )
 
     def arrays(self, slots: int) -> dict[int, NDArray]:
         """Returns the first rows of each column's memory, which grows in place."""
