@@ -117,7 +117,7 @@ def test_a_frozen_table_has_no_gradient_and_no_state(monkeypatch):
 def test_plain_look_ups_run_outside_xla_with_its_numbers(monkeypatch):
     def start(key):
         table = jnp.arange(1.0, 25.0).reshape(6, 4) / 24
-        return {name: table for name in ("column", "filled", "looped", "twice")} | {"vector": table[:, 0]}
+        return dict.fromkeys(("column", "filled", "looped", "twice"), table) | {"vector": table[:, 0]}
 
     def loss(params, ids):
         rows = jnp.take(params["twice"], ids % 6, axis=0, mode="clip")
