@@ -91,4 +91,4 @@ def size_limit(folder):
 
 if __name__ == "__main__":
     columns.CHUNK_BYTES = 8192
-    globals()[sys.argv[1]](Path(sys.argv[2]))
+    globals()[sys.argv[1]](ck.locate(sys.argv[2]) if "://" in sys.argv[2] else Path(sys.argv[2]))
