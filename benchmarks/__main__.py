@@ -24,6 +24,7 @@ MODULES = {"ctr": "ctr.compare"} | {
         "pmap",
         "rpc",
         "torch_rpc",
+        "torch_trainer",
     )
 }
 

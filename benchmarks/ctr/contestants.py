@@ -13,12 +13,23 @@ TORCHREC_FOLDER = ROOT / ".venv-torchrec"
 _SCRIPTS = "benchmarks/ctr"
 
 
-def splitstep(label: str, *flags: str, trainers: int = 1, servers: int = 0, **environment: str) -> Contestant:
+def splitstep(
+    label: str,
+    *flags: str,
+    trainers: int = 1,
+    servers: int = 0,
+    script: str = "with_splitstep",
+    **environment: str,
+) -> Contestant:
     command = [sys.executable]
     if servers:
         command += ["-m", "splitstep", "run", "--trainers", str(trainers), "--servers", str(servers)]
-    command += [f"{_SCRIPTS}/with_splitstep.py", *flags]
+    command += [f"{_SCRIPTS}/{script}.py", *flags]
     return Contestant(label, [command], trainers, environment=environment)
+
+
+def module(label: str, *flags: str, servers: int = 0) -> Contestant:
+    return splitstep(label, *flags, servers=servers, script="with_module")
 
 
 def torch_rpc(
@@ -104,4 +115,11 @@ def everyone() -> dict[str, Contestant]:
         ),
         "torch-rpc-2": torch_rpc(2),
         "tensorflow-2": tensorflow(2),
+        "module": module("One process"),
+        "module-26": module("One process, 26 tables", "--tables", "26"),
+        "module-adam": module("One process, Adam", "--optimizer", "adam"),
+        "module-server": module("1 trainer + 1 server", servers=1),
+        "plain-module": module("the plain script, `sparse=True`", "--plain"),
+        "plain-module-26": module("the plain script, `sparse=True`", "--plain", "--tables", "26"),
+        "plain-module-adam": module("the plain script, fused Adam", "--plain", "--optimizer", "adam"),
     }

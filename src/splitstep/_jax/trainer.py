@@ -1,12 +1,14 @@
 """`Trainer`: the user's side of a JAX training job. A step is `_begin`, then `_finish`."""
 
 import contextlib
+import functools
 import operator
 import os
 import pickle
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
-from typing import Any, Literal, Self, final
+from typing import Any, Literal, ParamSpec, Self, final
 
 import jax
 import numpy as np
@@ -33,7 +35,24 @@ from splitstep._spec.arrays import NDArray
 from splitstep._spec.keyed import KeyedOption
 from splitstep._spec.strategies import Strategy, check_combine, choose_strategy
 
+P = ParamSpec("P")
 _Begun = tuple[StepInput, RunningStep | None, dict[str, Any]]  # With `extra` as it was then.
+
+
+def _refusing_pytorch(constructor: Callable[P, None]) -> Callable[P, None]:
+    """Checks before the arguments are bound, since a PyTorch user gives no `init`."""
+
+    @functools.wraps(constructor)
+    def checked(*args: P.args, **kwargs: P.kwargs) -> None:
+        torch = sys.modules.get("torch")
+        if torch and any(isinstance(given, torch.nn.Module) for given in (*args, *kwargs.values())):
+            raise TypeError(
+                "splitstep.Trainer trains a JAX loss. For a PyTorch module, use "
+                "splitstep.torch.Trainer(model, optimizer), and keep your own loop."
+            )
+        constructor(*args, **kwargs)
+
+    return checked
 
 
 @final
@@ -69,6 +88,7 @@ class Trainer:
         ...         loss = trainer.step(splitstep.job().shard(batch))
     """
 
+    @_refusing_pytorch
     def __init__(
         self,
         loss_fn: Callable[..., Any],

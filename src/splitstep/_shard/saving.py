@@ -122,7 +122,7 @@ def restore(store: Store, saved: CheckpointReader, names: Mapping[int, tuple[str
     """Overwrites the partitions of the arrays that have these parts and paths.
 
     With `lag`, rows that were saved lagging go on so, which later steps need for an unbroken run's bits.
-    Otherwise they are caught up.
+    Otherwise they are caught up, as they are for a model that has no optimizer.
     """
     keyed_by = store.model.keyed_by
     numbers = {name: number for number, name in names.items() if number not in keyed_by}
@@ -132,7 +132,7 @@ def restore(store: Store, saved: CheckpointReader, names: Mapping[int, tuple[str
     for name, number in numbers.items():
         entry, partition = saved.entry(*name), store.partitions[number]
         requests.append((entry, entry.stripe(partition.index, partition.count), store.writable(number)))
-    if not lag:
+    if not (lag and store.model.opt_state):
         saved.read_into(requests)
         return
     for table in saved.manifest.lagged:

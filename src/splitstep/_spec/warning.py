@@ -9,8 +9,9 @@ _OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, contextlib.__file_
 
 
 def warn(message: str) -> None:
-    """Issues a `UserWarning` from the nearest frame outside splitstep."""
+    """Issues a `UserWarning` from the nearest frame outside splitstep and PyTorch, which calls into it."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_OURS):
+    skipped = (*_OURS, *(folder + os.sep for folder in getattr(sys.modules.get("torch"), "__path__", ())))
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(skipped):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)

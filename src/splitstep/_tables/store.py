@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from splitstep._spec.arrays import Array, Gradient, NDArray, Rows, aligned_zeros
+from splitstep._spec.arrays import Array, Gradient, Gradients, NDArray, Rows, aligned_zeros
 from splitstep._spec.layout import KeyedPartition, Partition
 from splitstep._spec.model import ModelSpec
 from splitstep._spec.programs import RowProgram
@@ -67,6 +67,7 @@ class Store:
         self.model = model
         self.partitions = dict(partitions)
         self.keyed: dict[int, KeyedTable] = {}  # By param. Only the package `keyed` uses them.
+        self.gradients: Gradients = {}  # What a rule keeps of them between commits. No snapshot has it.
         self._arrays: dict[int, Array] = {}
         self._tables: dict[int, _Table] = {}
         by_param: dict[int, _Table] = defaultdict(_Table)

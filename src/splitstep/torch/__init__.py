@@ -30,12 +30,13 @@ from ._remote_module import RemoteModule
 
 if TYPE_CHECKING:
     from ._trainer.deferred import deferred
+    from ._trainer.trainer import Trainer
 
-__all__ = ["DistributedOptimizer", "RemoteModule", "autograd", "deferred", "install", "rpc"]
+__all__ = ["DistributedOptimizer", "RemoteModule", "Trainer", "autograd", "deferred", "install", "rpc"]
 
 if not TYPE_CHECKING:  # Loaded on first use: they need the engine and Dynamo, which RPC does without.
 
     def __getattr__(name: str) -> Any:
-        if name not in ("deferred",):
+        if name not in ("Trainer", "deferred"):
             raise AttributeError(f"module 'splitstep.torch' has no attribute {name!r}")
         return getattr(importlib.import_module(f"splitstep.torch._trainer.{name.lower()}"), name)

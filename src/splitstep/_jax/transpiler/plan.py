@@ -1,6 +1,5 @@
 """The plan as users read it: where each parameter lives and why, what that costs, and the programs."""
 
-import html
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, final
@@ -17,14 +16,13 @@ from splitstep._jax.transpiler.optimizer.programs import emit_update, stage_argu
 from splitstep._jax.transpiler.traffic import PredictedTraffic, predict_traffic
 from splitstep._spec.layout import Layout, Partition, lay_out
 from splitstep._spec.model import describe_keyed
-from splitstep._spec.strategies import AllReduce, Geo, Hybrid, Strategy
+from splitstep._spec.plan import PlanView, counted, sized
+from splitstep._spec.strategies import Geo, Hybrid, Strategy
 from splitstep._tables.updates import Untouched
-
-_HEADINGS = ("parameter", "shape", "kind", "blocks", "why")
 
 
 @final
-class Plan:
+class Plan(PlanView):
     """How a job is split. `transpile` and `Trainer.plan` return one; print it."""
 
     def __init__(
@@ -106,22 +104,6 @@ class Plan:
             for start in emit_startup(self._model, self._startup, partitions)
         )
 
-    def __repr__(self) -> str:
-        rows = [_HEADINGS, *([_printable(cell) for cell in row] for row in self._rows())]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([_printable(self._title()), *table, *map(_printable, self._notes())])
-
-    def _repr_html_(self) -> str:
-        def line(tag: str, cells: Sequence[str]) -> str:
-            return "".join(f'<{tag} style="text-align:left">{html.escape(cell)}</{tag}>' for cell in cells)
-
-        body = "".join(f"<tr>{line('td', row)}</tr>" for row in self._rows())
-        return (
-            f"<table><caption>{html.escape(self._title())}</caption><tr>{line('th', _HEADINGS)}</tr>{body}"
-            f"</table><ul>{line('li', self._notes())}</ul>"
-        )
-
     @cached_property
     def _startup(self) -> Startup:
         return trace_startup(self._model)
@@ -144,24 +126,14 @@ class Plan:
     def _columns(self, numbers: Sequence[int]) -> str:
         return ", ".join(f"c{column} = {self._names([number])}" for column, number in enumerate(numbers))
 
-    def _title(self) -> str:
-        job = f"{_count(self._trainers, 'trainer')}, {_count(self._layout.servers, 'server')}"
-        alone = self._trainers == 1 and isinstance(self._strategy, AllReduce)
-        return f"Plan for {self._model.name}: {job}" + ("" if alone else f", {self._strategy}")
-
     def _rows(self) -> list[tuple[str, ...]]:
         rows: list[tuple[str, ...]] = []
         for param, leaf in enumerate(self._model.params.leaves):
             kind, why = self._kind(param)
-            shards = self._layout.places[param]
-            if param in self._layout.local_params:
-                where = "1 in each trainer"
-            else:
-                where = f"{len(shards)} on server{'s' * (len(shards) > 1)} {', '.join(map(str, shards))}"
             shape = str(leaf)
             if param in self._model.keyed:
                 kind, shape = "keyed", shape.replace(f"[{leaf.rows}", "[keys")
-            rows.append((leaf.path or "params", shape, kind, where, why))
+            rows.append((leaf.path or "params", shape, kind, self._where(param), why))
         return rows
 
     def _kind(self, param: int) -> tuple[str, str]:
@@ -169,7 +141,7 @@ class Plan:
         if self._program is None:
             return "?", "the loss is traced at the first step"
         if param in self._ids:
-            return "table", f"only looked up, by {_count(self._ids[param], 'id')}; {self._update_of(param)}"
+            return "table", f"only looked up, by {counted(self._ids[param], 'id')}; {self._update_of(param)}"
         why = self._program.lookups.dense.get(param, "not used by the loss")
         if not trained:
             why += "; not trained"
@@ -199,16 +171,16 @@ class Plan:
         notes = []
         for shard in layout.shards:
             fixed = [part for n, part in self._partitions(shard).items() if n not in layout.model.keyed_by]
-            held = _size(sum(part.nbytes for part in fixed))
+            held = sized(sum(part.nbytes for part in fixed))
             held += " and its keyed rows" * (len(fixed) < len(self._partitions(shard)))
             notes.append(f"{'each trainer' if shard == layout.local else f'server {shard}'} holds {held}")
             if self._traffic and shard != layout.local and not geo:
                 sent, received = self._traffic.sent[shard], self._traffic.received[shard]
-                notes[-1] += f", takes {_size(sent)} and returns {_size(received)} per trainer and step"
+                notes[-1] += f", takes {sized(sent)} and returns {sized(received)} per trainer and step"
         if isinstance(self._strategy, Geo):
-            held = _size(sum(part.nbytes for part in lay_out(self._model.spec, 0).partitions[0].values()))
+            held = sized(sum(part.nbytes for part in lay_out(self._model.spec, 0).partitions[0].values()))
             notes.append(f"each trainer holds whole tables: {held}, and a second copy of the params")
-            notes.append(f"traffic: what has changed, every {_count(self._strategy.every, 'step')}")
+            notes.append(f"traffic: what has changed, every {counted(self._strategy.every, 'step')}")
         elif self._traffic:
             notes.append(self._traffic_note(self._traffic))
         elif isinstance(self._strategy, Hybrid):
@@ -220,33 +192,17 @@ class Plan:
             notes.append("init is the params themselves, so a trainer holds them and their state whole")
         else:
             for number, why in self._startup.costly.items():
-                size = _size(self._model.leaves[number].nbytes)
+                size = sized(self._model.leaves[number].nbytes)
                 notes.append(f"start-up makes all {size} of {self._names([number])} at once, since {why}")
         return notes
 
     def _traffic_note(self, traffic: PredictedTraffic) -> str:
         parts = []
         if traffic.messages:
-            total = _size(sum(traffic.sent) + sum(traffic.received))
-            parts.append(f"{total} in {_count(traffic.messages, 'call')} to servers")
+            total = sized(sum(traffic.sent) + sum(traffic.received))
+            parts.append(f"{total} in {counted(traffic.messages, 'call')} to servers")
         if self._trainers > 1 and self._layout.local_params:
-            parts.append(f"{_size(traffic.all_reduced)} all-reduced")
-            parts.append(f"{_size(traffic.all_gathered)} of rows to every trainer")
+            parts.append(f"{sized(traffic.all_reduced)} all-reduced")
+            parts.append(f"{sized(traffic.all_gathered)} of rows to every trainer")
         bound = "at most " if parts and set(self._ids) - set(self._touched) else ""
         return f"traffic per trainer and step: {bound}{', '.join(parts) or 'none'}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
-def _size(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if nbytes < 999.5:
-            return f"{nbytes:.3g} {unit}"
-        nbytes /= 1000
-    return f"{nbytes:.3g} TB"
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -42,12 +42,28 @@ def not_compiled(function: F) -> F:
     return cast(F, torch.compiler.disable(function))
 
 
+class Hook:
+    """A module's hook that does nothing in a copy of the module."""
+
+    def __init__(self, function: Function | None = None) -> None:
+        self._function = function
+
+    @not_compiled
+    def __call__(self, *args: Any) -> None:
+        if self._function is not None:
+            self._function(*args)
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Hook, ()
+
+
 def to_numpy(tensor: Tensor) -> NDArray:
     """A tensor's values in host memory, without a copy if they are there already."""
     if tensor.is_sparse:
         tensor = tensor.to_dense()
     if tensor.dtype is torch.bfloat16:
-        return to_numpy(tensor.detach().view(torch.int16)).view(_BFLOAT16)
+        bits: NDArray = to_numpy(tensor.detach().view(torch.int16)).view(_BFLOAT16)
+        return bits
     return tensor.numpy(force=True)
 
 
@@ -63,6 +79,10 @@ def from_numpy(array: NDArray) -> Tensor:
 @functools.cache
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     return np.dtype(to_numpy(torch.empty(0, dtype=dtype, device="cpu")).dtype)
+
+
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    return from_numpy(np.empty(0, dtype)).dtype
 
 
 def name_of(func: Function) -> str:

@@ -1,0 +1,263 @@
+"""Between the engine and one PyTorch model: makes its commits, and answers what the engine asks.
+
+In a synchronous job dense params stay in the model, and the user's optimizer updates them. A trainer that has
+joined takes part in the sums but cannot run the script's step, so it falls behind until its join returns.
+Under staleness the servers hold dense params too, and the model has copies.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from splitstep._checkpoint import CheckpointReader
+from splitstep._engine.engine import Engine
+from splitstep._engine.frontend import CheckpointHooks, FrontendState, StepResult
+from splitstep._engine.replicas import all_reduce
+from splitstep._engine.shards import ShardGroup
+from splitstep._spec.arrays import Array, NDArray, Scratch
+from splitstep._spec.layout import Layout
+from splitstep._spec.messages import CollectiveOp, Committed, StepSummary, Update
+from splitstep._tables.ids import NO_IDS
+from splitstep._tables.rule import UpdateRule
+from splitstep._tables.torch_rule import Call, OptimizerStep, TorchRule
+from splitstep.torch._trainer.gradients import Parts, TableGradients
+from splitstep.torch._trainer.inventory import Inventory
+from splitstep.torch._trainer.optimizers import BoundOptimizer
+from splitstep.torch._trainer.snapshots import Name, Snapshots
+from splitstep.torch._trainer.state_dicts import LOAD, write_arrays
+from splitstep.torch._trainer.tensors import from_numpy, numpy_dtype, to_numpy
+
+_CATCH_UP = "the end of join"
+_NO_LOSS = np.zeros((), np.float32)  # The script never shows us its loss.
+
+
+class TorchFrontend(CheckpointHooks):
+    """The `Frontend` of one PyTorch model.
+
+    Attributes:
+        shared: Whether there are several synchronous trainers, whose every `backward` is a commit.
+        gradients: Set once the engine exists.
+    """
+
+    can_start_again = behind = False
+    gradients: TableGradients
+
+    def __init__(
+        self, inventory: Inventory, optimizers: Sequence[BoundOptimizer], snapshots: Snapshots, shared: bool
+    ) -> None:
+        self.snapshots = snapshots
+        self.shared = shared
+        self.between_steps = True
+        self._inventory, self._optimizers = inventory, optimizers
+        self._tables = frozenset(inventory.tables)
+        self._own: tuple[float, Mapping[int, Tensor]] | None = (
+            None  # During a commit: weight, dense gradients.
+        )
+        self._summed: tuple[frozenset[int], dict[int, Tensor]] = frozenset(), {}
+        self._pulled: dict[int, NDArray] = {}
+
+    def commit_backward(
+        self, engine: Engine, weight: float, parts: Parts, dense: Mapping[int, Tensor], used: frozenset[int]
+    ) -> tuple[frozenset[int], dict[int, Tensor]]:
+        """Returns the params that have a gradient on any trainer, and the sums of the dense ones."""
+        self._commit(engine, None, parts, {"the call": "backward()"}, weight, dense, used)
+        summed, self._summed = self._summed, (frozenset(), {})
+        return summed
+
+    def commit_step(self, engine: Engine, step: OptimizerStep, parts: Parts, facts: dict[str, str]) -> None:
+        if self.shared:
+            stepped = [self._inventory.paths[param] for _, params in step.groups for param in params]
+            facts = {
+                "the call": f"step() of optimizer {step.optimizer}",
+                **facts,
+                "the list of tables to update": str(stepped),
+            }
+        self._commit(engine, step, parts, facts, 1.0, {}, frozenset())
+
+    def pull_dense(self, engine: Engine) -> None:
+        """Under staleness, gives the model the servers' dense params."""
+        served = self._inventory.sharded[len(self._tables) :]
+        with engine.lock:
+            self._pulled = {n: np.array(a) for n, a in engine.shards.pull(NO_IDS, served, Scratch()).items()}
+        for number, array in self._pulled.items():
+            self._inventory.params[number].data.copy_(from_numpy(array))
+
+    def require_dense_unchanged(self) -> None:
+        for number, array in self._pulled.items():
+            if not _same_bits(to_numpy(self._inventory.params[number]), array):
+                raise RuntimeError(
+                    f"The script has changed {self._inventory.paths[number]} in place. Under staleness the "
+                    "servers hold it, and it changes only through its optimizer and the whole model's "
+                    "load_state_dict."
+                )
+
+    def start(self, shards: ShardGroup) -> None:
+        params = self._inventory.params
+        values: dict[int, Tensor | float] = {number: params[number] for number in self._inventory.sharded}
+        for bound in self._optimizers:
+            values |= bound.flatten_sharded()
+        write_arrays(shards, values, over_zeros=True)
+
+    def make_rule(self, update: Update, layout: Layout, shard: int) -> UpdateRule:
+        return TorchRule([bound.on_shards() for bound in self._optimizers], self.shared)
+
+    def all_reduce(
+        self, engine: Engine, arrays: Sequence[Array | None], like: Sequence[int], scale: float
+    ) -> None:
+        """Tables are in host memory, so the engine sums their gradients."""
+
+    def follow(self, engine: Engine, committed: Committed | None) -> None:
+        if committed is None:
+            self.behind = False
+            self._adopt_buffers(engine, range(len(engine.state)))
+            if not engine.synchronous:
+                self.pull_dense(engine)
+            return
+        assert committed.summary is not None
+        step = committed.summary.update.arguments.step
+        self.behind, self.between_steps = self._own is None or self.behind, bool(step and step.ends_step)
+        self.gradients.edits = {}
+        if step is None or not self.shared:
+            self._adopt_buffers(engine, committed.state)
+        if step is None:
+            self._sum_dense(engine, committed.summary)
+
+    def flush(self, engine: Engine) -> None:
+        pass
+
+    def rejoin(self, engine: Engine) -> None:
+        if self.shared:
+            engine.client.meet(
+                CollectiveOp(_CATCH_UP, engine.number, reduce=any), None, engine.client.timeout
+            )
+            self._catch_up(engine)
+        elif not engine.synchronous:
+            engine.refresh()
+            self.follow(engine, None)
+
+    def attend(self, engine: Engine, op: CollectiveOp) -> bool:
+        if op.kind == _CATCH_UP:
+            self._catch_up(engine)
+        return op.kind in (_CATCH_UP, LOAD)
+
+    def trainer_data(self) -> dict[str, Any]:
+        return self.snapshots.generators()
+
+    def snapshot(self, engine: Engine) -> FrontendState:
+        data, arrays = self.snapshots.capture()
+        # A forward pass of the next step may have changed the model's buffers, but not the engine's.
+        if engine.client.trainers == 1 or (self.shared and self._own is None):
+            arrays |= {("state", path): array for path, array in self.buffers().items()}
+        return FrontendState(arrays, data, self._inventory.aliases)
+
+    def expects(self, saved: CheckpointReader) -> list[tuple[str, str, tuple[int, ...], Any]]:
+        return self.snapshots.expects(saved)
+
+    def load(self, saved: CheckpointReader) -> None:
+        self.snapshots.restore(saved)
+
+    def warm_arrays(self) -> dict[Name, NDArray]:
+        return self.snapshots.warm_arrays()
+
+    def warm_started(self, arrays: Mapping[Name, NDArray]) -> None:
+        self.snapshots.warm_started(arrays)
+
+    def buffers(self) -> dict[str, NDArray]:
+        """Copies of the model's buffers."""
+        return {path: to_numpy(self._inventory.buffer(path)).copy() for path in self._inventory.buffers}
+
+    def _commit(
+        self,
+        engine: Engine,
+        step: OptimizerStep | None,
+        parts: Parts,
+        facts: dict[str, str],
+        weight: float,
+        dense: Mapping[int, Tensor],
+        used: frozenset[int],
+    ) -> None:
+        edits, checkpoints, paths = self.gradients.edits, engine.checkpoints, self._inventory.paths
+        facts |= {f"what was done to {paths[param]}.grad": str(done) for param, done in edits.items()}
+        update = Update(
+            "torch", Call(edits, step), counts=step is not None and not step.optimizer, facts=facts
+        )
+        sends_buffers = engine.client.trainers > 1 and (step is None or not self.shared)
+        state = self._changed_buffers(engine) if sends_buffers else {}
+        result = StepResult(
+            weight, _NO_LOSS, update, NO_IDS, None, state=state, tables=self._tables, used=used
+        )
+        extra = checkpoints.copy_extra() if step else checkpoints.committed_extra
+        self._own = weight, dense
+        try:
+            engine.commit(result if weight else None, parts if weight else None, extra)
+        finally:
+            self._own = None
+
+    def _sum_dense(self, engine: Engine, summary: StepSummary) -> None:
+        weight, own = self._own or (0.0, {})
+        params = {number: self._inventory.params[number] for number in sorted(summary.used - self._tables)}
+        sums = {number: np.empty(param.shape, numpy_dtype(param.dtype)) for number, param in params.items()}
+        if sums:
+            scale = 1.0 if engine.options.sums else weight / summary.total_weight
+            with engine.tracer.span("transfer", "all-reduce"):
+                all_reduce(
+                    engine, {n: to_numpy(gradient) for n, gradient in own.items() if weight}, scale, sums
+                )
+        if self._own is not None:
+            self._summed = (
+                summary.used,
+                {n: from_numpy(total).to(params[n].device) for n, total in sums.items()},
+            )
+
+    def _changed_buffers(self, engine: Engine) -> dict[int, NDArray]:
+        changed = {}
+        for number, (path, old) in enumerate(zip(engine.state_paths, engine.state, strict=True)):
+            new = to_numpy(self._inventory.buffer(path))
+            if new.shape != old.shape:
+                raise RuntimeError(
+                    f"The buffer {path} has changed its shape from {list(old.shape)} to {list(new.shape)}, "
+                    "so the trainers cannot share it. If it is a cache, register it with persistent=False."
+                )
+            if not _same_bits(new, old):
+                changed[number] = new.copy()
+        return changed
+
+    def _adopt_buffers(self, engine: Engine, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            buffer, array = self._inventory.buffer(engine.state_paths[number]), engine.state[number]
+            if not _same_bits(to_numpy(buffer), array):
+                buffer.data.copy_(from_numpy(array))
+
+    def _catch_up(self, engine: Engine) -> None:
+        """Gives the trainers that are behind all that another has in its script's hands."""
+        client, params = engine.client, self._inventory.params
+        behind = client.stage(_CATCH_UP, self.behind, list)
+        if not any(behind):
+            return
+        with engine.changing(defer_interrupt=False), torch.no_grad():
+            source, own = behind.index(False), None
+            if client.rank == source:
+                used = [number for number, param in enumerate(params) if param.grad is not None]
+                dense = {n: to_numpy(params[n].grad) for n in used if n not in self._tables}  # type: ignore[arg-type]
+                own = self.snapshots.capture(), self.buffers(), used, dense, self.gradients.edits
+            given = engine.context.mailbox.exchange(
+                [own if late else None for late in behind], _CATCH_UP, client.timeout
+            )
+            if (theirs := given[source]) is None:
+                return
+            captured, buffers, used, dense, edits = theirs
+            self.snapshots.adopt(*captured)
+            for path, array in buffers.items():
+                self._inventory.buffer(path).data.copy_(from_numpy(array))
+            for number, param in enumerate(params):
+                param.grad = from_numpy(dense[number].copy()).to(param.device) if number in dense else None
+                if number in self._tables and number in used:
+                    self.gradients.show(param.table)  # type: ignore[attr-defined]
+            self.gradients.edits, self.behind = edits, False
+
+
+def _same_bits(one: NDArray, other: NDArray) -> bool:
+    return one.dtype == other.dtype and one.tobytes() == other.tobytes()

@@ -1,0 +1,221 @@
+"""What the user's optimizers keep on the shards, and how that maps to their own `state`."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from splitstep._spec.arrays import ArraySpec
+from splitstep._spec.model import Home, ModelSpec
+from splitstep._tables.torch_optim import LOWERINGS, Settings
+from splitstep._tables.torch_rule import STEP, LoweredOptimizer, ShardOptimizer
+from splitstep._tables.untouched import zero_gradient_step
+from splitstep._tables.updates import Untouched
+from splitstep.torch._trainer.foreign import ForeignOptimizer, ForeignState, pickled_attributes
+from splitstep.torch._trainer.inventory import Inventory
+
+State = dict[str, Any]  # `optimizer.state[param]`
+Group = dict[str, Any]
+# By exact class: a subclass may do anything.
+_LOWERED = {getattr(optim, name): name for name in LOWERINGS}
+
+
+class StateFormat(Protocol):
+    """One optimizer's state for one param, as a fixed set of arrays.
+
+    Attributes:
+        specs: By key. Their paths are the keys too.
+    """
+
+    specs: Mapping[str, ArraySpec]
+
+    def flatten(self, state: State) -> Mapping[str, Tensor | float]:
+        """A value for each of `specs`. A number stands for an array that is filled with it."""
+
+    def unflatten(self, arrays: Mapping[str, Tensor]) -> State: ...
+
+
+class LoweredState:
+    """The `StateFormat` of an optimizer that has a row program."""
+
+    def __init__(self, optimizer: Optimizer, group: Group, param: ArraySpec) -> None:
+        self._name = _LOWERED[type(optimizer)]
+        self._fill = optimizer.defaults.get("initial_accumulator_value", 0)
+        self._slots = LOWERINGS[self._name](settings_of(group), 1).slots
+        self.specs: Mapping[str, ArraySpec] = {
+            STEP: ArraySpec(STEP, (), np.dtype(np.int64)),
+            **{key: ArraySpec(key, param.shape, param.dtype) for key in self._slots},
+        }
+
+    def flatten(self, state: State) -> Mapping[str, Tensor | float]:
+        given = {key: state[key] for key in self._slots if state.get(key) is not None}
+        return dict.fromkeys(self._slots, self._fill) | given | {STEP: int(state.get(STEP, bool(given)))}
+
+    def unflatten(self, arrays: Mapping[str, Tensor]) -> State:
+        step, slots = int(arrays[STEP]), {key: arrays[key] for key in self._slots}
+        if not step and self._name != "Adagrad":
+            return {}
+        if self._name == "SGD":
+            return slots
+        dtype = torch.float64 if torch.get_default_dtype() is torch.float64 else torch.float32
+        return {STEP: step if self._name == "SparseAdam" else torch.tensor(step, dtype=dtype), **slots}
+
+
+class BoundOptimizer:
+    """One of the user's optimizers, and its arrays on the shards.
+
+    Attributes:
+        lowered: The name of its row program, if it has one.
+        formats: By sharded param.
+        slots: By sharded param and key, the number of each array of state, once `model_spec` has run.
+    """
+
+    def __init__(self, index: int, optimizer: Optimizer, inventory: Inventory, lazy: frozenset[int]) -> None:
+        self.index, self.optimizer = index, optimizer
+        self.lowered = _LOWERED.get(type(optimizer))
+        self.uses_shards = True
+        self.name = type(optimizer).__name__
+        self.formats: dict[int, StateFormat] = {}
+        self.slots: dict[int, dict[str, int]] = {}
+        self._inventory = inventory
+        self._lazy = frozenset(inventory.tables) if self.lowered == "SparseAdam" else lazy
+        self._foreign: dict[int, ForeignState] = {}
+        if isinstance(optimizer, optim.LBFGS):
+            raise TypeError(
+                "LBFGS decides its step from the loss, which each trainer sees only a part of, and it "
+                "writes to all params at once. Use another optimizer."
+            )
+        for group in optimizer.param_groups:
+            for param in self._sharded_in(group):
+                spec, is_table = inventory.spec(param), param in inventory.tables
+                if group.get("differentiable"):
+                    raise ValueError(
+                        f"The update of {spec.path} is made on a shard, so it cannot be differentiable."
+                    )
+                if self.lowered:
+                    self.formats[param] = LoweredState(optimizer, group, spec)
+                else:
+                    self.formats[param] = self._foreign[param] = ForeignState(
+                        optimizer, group, spec, is_table
+                    )
+
+    def on_shards(self) -> ShardOptimizer:
+        if self.lowered or not self._foreign:
+            return LoweredOptimizer(self.lowered or "", self.slots, self._lazy)
+        return ForeignOptimizer(type(self.optimizer), self.slots, self._foreign, self._lazy)
+
+    @contextlib.contextmanager
+    def without_shards(self) -> Iterator[None]:
+        """Within it, `state_dict` and `load_state_dict` know only of what the optimizer itself holds."""
+        self.uses_shards = False
+        try:
+            yield
+        finally:
+            self.uses_shards = True
+
+    def flatten_sharded(self) -> dict[int, Tensor | float]:
+        """By number, the arrays that the shards would hold for what is now in `optimizer.state`."""
+        values: dict[int, Tensor | float] = {}
+        for param, form in self.formats.items():
+            state = self.optimizer.state.get(self._inventory.params[param], {})
+            values |= {self.slots[param][key]: value for key, value in form.flatten(state).items()}
+        return values
+
+    def forget_sharded(self) -> None:
+        for param in self.formats:
+            self.optimizer.state.pop(self._inventory.params[param], None)
+
+    def groups_to_step(self) -> tuple[Sequence[tuple[Settings, list[int]]], bytes]:
+        """The `groups` and `attributes` of an `OptimizerStep`, or an error if the shards cannot make it."""
+        groups, own, params = [], [], self._inventory.params
+        for group in self.optimizer.param_groups:
+            if stepped := [param for param in self._sharded_in(group) if params[param].grad is not None]:
+                settings = settings_of(group)
+                needed = LOWERINGS[self.lowered](settings, 1).slots if self.lowered else ()
+                for param in stepped:
+                    self._require_slots(param, needed)
+                groups.append((settings, stepped))
+                own.append(group)
+        return groups, pickled_attributes(self.optimizer, own) if groups and not self.lowered else b""
+
+    def cost(self, param: int) -> str:
+        """What an update of a table costs, for the plan."""
+        if param in self._lazy:
+            return "lazy: only the rows touched are updated"
+        if not self.lowered:
+            return f"an update costs all its rows, since {self.name} runs as itself, in PyTorch"
+        group = next(group for group in self.optimizer.param_groups if param in self._sharded_in(group))
+        program, slots, _ = LOWERINGS[self.lowered](settings_of(group), 2)
+        step = zero_gradient_step(program, [self._inventory.spec(param).dtype] * (1 + len(slots)))
+        if step.untouched is Untouched.SWEEP:
+            with_l2 = (
+                group.get("weight_decay")
+                and self.lowered != "SGD"
+                and not group.get("decoupled_weight_decay")
+            )
+            why = f"{self.name} adds weight_decay to every row's gradient" if with_l2 else step.reason
+            return f"an update costs all its rows, since {why}"
+        return "an update costs the rows touched"
+
+    def _sharded_in(self, group: Group) -> list[int]:
+        numbers = map(self._inventory.number_of, group["params"])
+        return [number for number in numbers if number is not None and number in self._inventory.sharded]
+
+    def _require_slots(self, param: int, needed: Sequence[str]) -> None:
+        path = self._inventory.paths[param]
+        if param not in self.slots:
+            raise RuntimeError(
+                f"{path} was added to {self.name} after ss.torch.Trainer was constructed, so the shards have "
+                "no state for it. Give it to the optimizer from the start, and freeze it with "
+                "requires_grad_(False)."
+            )
+        for key in needed:
+            if key not in self.slots[param]:
+                raise RuntimeError(
+                    f"{self.name} now needs {key} for {path}, which its settings did not when "
+                    "ss.torch.Trainer was constructed. Turn momentum or amsgrad on from the start."
+                )
+
+
+def model_spec(inventory: Inventory, optimizers: Sequence[BoundOptimizer]) -> ModelSpec:
+    """Numbers the arrays that the shards hold, and fills each optimizer's `slots`."""
+    params = tuple(map(inventory.spec, inventory.sharded))
+    arrays: list[ArraySpec] = []
+    homes = []
+    for bound in optimizers:
+        for param, form in bound.formats.items():
+            bound.slots[param] = {key: len(params) + len(arrays) + i for i, key in enumerate(form.specs)}
+            is_table = param in inventory.tables
+            for key, spec in form.specs.items():
+                arrays.append(
+                    ArraySpec(state_path(bound.index, params[param].path, key), spec.shape, spec.dtype)
+                )
+                homes.append(
+                    Home(None if is_table and not spec.shape else param, is_table and bool(spec.shape))
+                )
+    name = type(inventory.model).__name__
+    return ModelSpec(name, params, tuple(arrays), tuple(homes), frozenset(inventory.tables))
+
+
+def state_path(optimizer: int, param: str, key: str) -> str:
+    """The path of an array of optimizer state, wherever it is held."""
+    return f"{optimizer}.{param}.{key}"
+
+
+def settings_of(group: Group) -> dict[str, Any]:
+    """A param group less its params, in values that need no PyTorch."""
+    return {key: _plain(value) for key, value in group.items() if key not in ("params", "param_names")}
+
+
+def _plain(value: Any) -> Any:
+    if value is None or type(value) in (float, bool, int, str):
+        return value
+    if isinstance(value, Tensor | np.generic | np.ndarray):
+        return value.tolist() if value.shape != (1,) else value.item()
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    return float(value) if isinstance(value, int | float) else type(value).__name__

@@ -1,0 +1,37 @@
+"""Every loop of `cases` gives the plain script's numbers, alone and on several trainers and servers."""
+
+import functools
+
+import pytest
+import torch
+
+from splitstep.torch._trainer import deferred
+from tests.cluster.memory import run_cluster
+from tests.torch_trainer.cases import CASES, assert_same, run
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* reads all of the table")
+
+
+@pytest.fixture(autouse=True)
+def small_tables_are_deferred(monkeypatch):
+    monkeypatch.setattr(deferred, "SMALLEST_DEFERRED", 0)
+
+
+@functools.cache
+def plain(name):
+    return run(CASES[name], attached=False)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_alone(name):
+    assert_same(run(CASES[name], attached=True), plain(name), CASES[name].tolerance)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_in_a_job(name):
+    case, number = CASES[name], list(CASES).index(name)
+    trainers, servers = (1, 2) if case.one_trainer else [(2, 2), (3, 0), (2, 3), (2, 1)][number % 4]
+    first, *others = run_cluster(lambda job: run(case, attached=True), trainers, servers)
+    assert_same(first, plain(name), case.tolerance)
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
