@@ -144,9 +144,7 @@ class ForeignState:
                 and found.shape == expected.shape
                 and torch.allclose(found, expected, 1e-9, 0, True)
             ):
-                raise TypeError(
-                    f"an update depends on other {'rows' if by_rows else 'params'}"
-                )
+                raise TypeError(f"an update depends on other {'rows' if by_rows else 'params'}")
         return {key: value for key, value in first.items() if key is not None}
 
 
