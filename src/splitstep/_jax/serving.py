@@ -23,7 +23,7 @@ from splitstep._jax.transpiler.leaves import PyTree, TreeSpec, struct_of
 from splitstep._jax.transpiler.loss.programs import trace_apply
 from splitstep._jax.transpiler.model import Model
 from splitstep._jax.transpiler.optimizer.split import split_optimizer
-from splitstep._spec.arrays import Array, ArraySpec, NDArray, aligned_zeros
+from splitstep._spec.arrays import Array, ArraySpec, NDArray, Scratch, aligned_zeros
 from splitstep._spec.keyed import Keyed
 from splitstep._spec.layout import Layout, lay_out
 
@@ -86,7 +86,7 @@ class SavedModel:
             entry = step.entries[part.param]
             params[part.param] = aligned_zeros((ids.capacities[part.param], *entry.shape[1:]), entry.dtype)
             params[part.param][part.span] = saved.take(entry, part.ids.astype(np.int64))
-        outputs, _ = compiled.run(params, ids.positions, step.state + call.arrays)
+        outputs, _ = compiled.run(params, ids, step.state + call.arrays, Scratch())
         return compiled.program.outputs.fill(compiled.program.checked(jax.block_until_ready(outputs)))
 
     def _open(self, saved: CheckpointReader) -> _Step:
