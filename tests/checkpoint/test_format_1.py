@@ -1,19 +1,26 @@
-"""Every release opens the checkpoint in `format-1`. If these fail, fix the reader and leave the folder."""
+"""Every release opens `format-1` and `format-1-series`. If these fail, fix the reader, not the folders."""
 
+import json
+import shutil
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import splitstep as ss
 from splitstep import _checkpoint as ck
-from tests.checkpoint import format_1
+from splitstep.testing import assert_close
+from tests.checkpoint import format_1, released
 from tests.checkpoint.format_1 import ROWS, SEED, STEPS, WIDTH
-from tests.checkpoint.helpers import assert_same_bits
+from tests.checkpoint.helpers import assert_same_bits, steps_in
+from tests.cluster.memory import run_cluster
 
 FOLDER = Path(__file__).with_name("format-1")
+SERIES = FOLDER.with_name("format-1-series")
+DIGESTS = json.loads((SERIES / "digests.json").read_text())
 EXTRA = {"file": "données", "best": [0.5, None]}
 
 
@@ -63,3 +70,35 @@ def test_its_key_is_loaded_as_a_key():
     state = format_1.first_state(None)
     for like in (state, jax.eval_shape(format_1.first_state, None)):
         assert ss.load(FOLDER, like=like, part="state")["key"] == state["key"]
+
+
+def test_the_series_of_the_release_is_read_whole():
+    ck.open_checkpoint(SERIES).verify()
+    for part, digests in DIGESTS.items():
+        assert {path: released.digest(array) for path, array in ss.load(SERIES, part=part).items()} == digests
+    rows = ss.Reader(SERIES).rows("table", np.arange(released.ROWS))
+    assert released.digest(rows) == DIGESTS["params"]["['table']"]
+    with released.make_trainer(start_from=SERIES) as trainer:
+        assert released.digests(trainer)["params"] == DIGESTS["params"]
+
+
+@pytest.mark.parametrize("servers", [0, 3])
+def test_a_job_that_the_release_began_goes_on_in_the_same_series(tmp_path, servers):
+    root, last = shutil.copytree(SERIES, tmp_path / "run"), released.STEPS + 3
+
+    def script(job):
+        checkpoint = ss.Checkpoint(root, 1, keep=1, incremental=True)
+        with released.make_trainer(checkpoint=checkpoint) as trainer:
+            assert (trainer.step_count, trainer.extra) == (released.STEPS, {"next": released.STEPS})
+            assert released.digests(trainer) == DIGESTS
+            first = trainer.params(), trainer.opt_state()
+            trainer.fit(map(released.ids_of, range(released.STEPS, last)))
+        return first
+
+    ((params, opt_state),) = run_cluster(script, 1, servers)
+    gradient = jax.jit(jax.grad(lambda params, ids: released.loss_fn(params, 0, ids)[0]))
+    for ids in map(released.ids_of, range(released.STEPS, last)):
+        updates, opt_state = jax.jit(released.OPTIMIZER.update)(gradient(params, ids), opt_state)
+        params = optax.apply_updates(params, updates)
+    assert_close(ss.load(root, like=params), params)
+    assert steps_in(root) == list(range(released.STEPS + 1, last + 1))
