@@ -4,10 +4,11 @@
 
 A round passes if the job ends by itself, names the process that was hit, leaves nothing running, goes
 back no further than its last checkpoint, and prints the bits of a job that was never interrupted.
-The seed fixes the layout, the victim, the signal and the moment aimed at.
+The seed fixes the layout, the way of saving, the victim, the signal and the moment aimed at.
 """
 
 import argparse
+import contextlib
 import functools
 import os
 import random
@@ -20,6 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from splitstep._checkpoint import CheckpointError, list_series, open_checkpoint
 from splitstep._launch.options import LaunchOptions
 from tests.jobs import DEADLINE, QUICK_COMPILING, start_job, wait_until
 
@@ -34,6 +36,12 @@ LAYOUTS = [
     (2, 2, "default"),
     (2, 1, "hybrid"),
 ]
+SAVING = {
+    "plain saves": [],
+    "background saves": ["--background"],
+    "incremental saves": ["--incremental"],
+    "background, incremental saves": ["--background", "--incremental"],
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,7 @@ class Fault:
     delay: float  # Seconds, or a share of the start-up.
     # Who notices a freeze first: the peers that wait for the victim, or the launcher.
     peers_notice: bool
+    saving: str = "plain saves"
 
     @classmethod
     def from_seed(cls, seed):
@@ -56,7 +65,8 @@ class Fault:
         moment = pick.choices(["start-up", "step", "save", "end"], [2, 3, 4, 1])[0]
         step = {"step": pick.randrange(1, STEPS), "save": pick.randrange(EVERY, STEPS, EVERY) - 1}
         delay = pick.random() * {"start-up": 1.0, "step": 0.02, "save": 0.02, "end": 0.05}[moment]
-        return cls(layout, victim, number, moment, step.get(moment, STEPS), delay, pick.random() < 0.5)
+        peers_notice, saving = pick.random() < 0.5, pick.choice(list(SAVING))
+        return cls(layout, victim, number, moment, step.get(moment, STEPS), delay, peers_notice, saving)
 
 
 def flags_of(layout):
@@ -92,31 +102,40 @@ def play(fault):
         saves.mkdir()
         if fault.moment != "end":  # Else a late strike would miss the job.
             args += ["--until", struck]
-        args += ["--checkpoint", saves, "--every", EVERY]
+        args += ["--checkpoint", saves, "--every", EVERY, *SAVING[fault.saving]]
         with start_job(SCRIPT, *flags, args=args, env=QUICK_COMPILING) as job:
-            strike(job, fault, saves, start_up_seconds)
+            durable = strike(job, fault, saves, start_up_seconds)
             struck.touch()
             result = job.finish()
+        assert result.code == 0, result.output
+        kept = [open_checkpoint(folder) for folder in list_series(saves)]
+        assert kept[0].manifest.step_count == STEPS, result.output
+        for saved in kept:
+            saved.verify()
 
-    assert result.code == 0, result.output
     restarts = [message for message in result.messages if "restarting" in message]
     assert not restarts or any(line.startswith(fault.victim) for line in restarts), result.output
     assert "Traceback" not in result.stderr and "damaged" not in result.stderr, result.output
     for trainer in range(fault.layout[0]):
         lines = result.lines(f"trainer-{trainer}")
         assert lines[-1] == expected[-1], result.output
-        reached = 0
+        reached, behind = 0, "--background" in SAVING[fault.saving]
         for line in lines:
             word, number, *_ = line.split()
             if word == "from":
-                assert int(number) >= reached // EVERY * EVERY, result.output
+                # Training runs ahead of a background save.
+                assert behind or int(number) >= reached // EVERY * EVERY, result.output
             else:
                 assert line in expected, f"{line!r} is wrong:\n{result.output}"
                 reached = int(number) if word == "step" else reached
+    starts = [int(line.split()[1]) for line in result.lines() if line.startswith("from ")]
+    assert len(starts) == 1 or starts[-1] >= durable, result.output
     return bool(restarts)
 
 
 def strike(job, fault, checkpoints, start_up_seconds):
+    """Returns the step of the newest checkpoint that had been committed before the signal."""
+
     def watch_for(condition):
         wait_until(lambda: condition() or job.process.poll() is not None, interval=0.004)
 
@@ -131,11 +150,12 @@ def strike(job, fault, checkpoints, start_up_seconds):
             last = f"] step {STEPS} "
             watch_for(lambda: set(checkpoints.iterdir()) - before or last in job.so_far().stdout)
         time.sleep(fault.delay * (start_up_seconds if fault.moment == "start-up" else 1))
-        signal.pidfd_send_signal(victim, fault.signal)
-    except ProcessLookupError:
-        pass  # It had finished.
+        steps = [int(folder.name.removeprefix("step-")) for folder in list_series(checkpoints)]
+        with contextlib.suppress(ProcessLookupError):  # It had finished.
+            signal.pidfd_send_signal(victim, fault.signal)
     finally:
         os.close(victim)
+    return max(steps, default=0)
 
 
 def main():
@@ -149,11 +169,11 @@ def main():
         fault, start = Fault.from_seed(seed), time.monotonic()
         try:
             outcome, details = "recovered" if play(fault) else "finished before it mattered", ""
-        except AssertionError as error:
+        except (AssertionError, CheckpointError) as error:
             outcome, details = "FAILED", f"\n{error}"
-        what = f"{fault.signal.name} to {fault.victim} of {fault.layout} in {fault.moment}"
+        what = f"{fault.signal.name} to {fault.victim} of {fault.layout} in {fault.moment}, {fault.saving}"
         print(f"seed {seed}: {what}: {outcome} ({time.monotonic() - start:.0f} s){details}", flush=True)
-        return outcome, fault.signal.name, fault.moment
+        return outcome, fault.signal.name, fault.moment, fault.saving
 
     seeds = range(options.seed, options.seed + options.rounds)
     with ThreadPoolExecutor(options.jobs) as pool:

@@ -20,6 +20,8 @@ parser.add_argument("--steps", type=int, default=24)
 parser.add_argument("--strategy", choices=STRATEGIES, default="default")
 parser.add_argument("--checkpoint")
 parser.add_argument("--every", type=int, default=4)
+parser.add_argument("--background", action="store_true")
+parser.add_argument("--incremental", action="store_true")
 parser.add_argument("--timeout", type=float, default=1800)
 parser.add_argument("--pause", type=float, default=0)
 parser.add_argument("--until", type=Path, help="a file to wait for after the last step")
@@ -39,12 +41,13 @@ def recommender_loss(params, batch):
 random = np.random.default_rng(0)
 start = {"table": random.random((ROWS, WIDTH), np.float32), "head": random.random(WIDTH, np.float32)}
 job = ss.job()
+ways = {"background": options.background, "incremental": options.incremental}
 with ss.Trainer(
     recommender_loss,
     optax.adagrad(optax.linear_schedule(0.1, 0.01, 24)),
     start,
     strategy=STRATEGIES[options.strategy],
-    checkpoint=options.checkpoint and ss.Checkpoint(options.checkpoint, every=options.every, keep=2),
+    checkpoint=options.checkpoint and ss.Checkpoint(options.checkpoint, every=options.every, keep=2, **ways),
     timeout=options.timeout,
 ) as trainer:
     print(f"from {trainer.step_count}")
