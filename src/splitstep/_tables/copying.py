@@ -4,12 +4,13 @@ Lagging rows travel as they are stored, with their last steps and histories. Key
 they do in a restore. The copy does not know which rows have changed, so its next save has all of them.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
-from splitstep._spec.arrays import NDArray
+from splitstep._spec.arrays import Gradient, NDArray
 from splitstep._spec.keyed import KeyedSpec
 from splitstep._tables.keyed import access
 from splitstep._tables.keyed.table import KeyCounts, KeySnapshot
@@ -29,7 +30,8 @@ def pieces(store: Store) -> Iterator[Piece]:
     """
     keys = {param: (t.snapshot(), t.snapshot(candidates=True)) for param, t in store.keyed.items()}
     keyed = {param: (t.spec, t.step, t.counts) for param, t in store.keyed.items()}
-    return _pieces(store.snapshot(), keys, keyed)
+    kept = [partial(_keep_gradient, param, gradient) for param, gradient in store.gradients.items()]
+    return itertools.chain(_pieces(store.snapshot(), keys, keyed), kept)
 
 
 def absorb(store: Store, pieces: Iterable[Piece]) -> None:
@@ -101,6 +103,10 @@ def _begin(keyed: Mapping[int, tuple[KeyedSpec, int, KeyCounts]], lags: list[Sav
         (columns, history, np.full(store.partitions[columns[0]].rows, history.now % 2**32, np.uint32))
         for columns, history in lags
     )
+
+
+def _keep_gradient(param: int, gradient: Gradient, store: Store) -> None:
+    store.gradients = {**store.gradients, param: gradient}
 
 
 def _write_last_steps(number: int, offset: int, last_steps: NDArray, store: Store) -> None:

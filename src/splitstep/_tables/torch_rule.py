@@ -9,8 +9,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from splitstep._spec.arrays import Gradient, Gradients
+import numpy as np
+
+from splitstep._spec.arrays import Gradient, Gradients, NDArray
 from splitstep._tables.accumulation import Edits, accumulated, copied, edited, partial_norms
+from splitstep._tables.keyed import access
+from splitstep._tables.keyed.start import start_state
 from splitstep._tables.rule import Reduce
 from splitstep._tables.store import Store
 from splitstep._tables.torch_optim import LOWERINGS, Lowered, Settings
@@ -27,6 +31,7 @@ class OptimizerStep(NamedTuple):
     groups: Sequence[tuple[Settings, Sequence[int]]]  # With the params on the shards that have a gradient.
     attributes: bytes  # Of a foreign optimizer.
     ends_step: bool  # Whether every optimizer with gradients has now stepped.
+    elapsed: int  # If so, how far the step count has risen since a step last ended. Keys age by that much.
 
 
 class Call(NamedTuple):
@@ -84,8 +89,37 @@ class TorchRule:
             kept = edited(store.gradients, edits)
             gradients = kept if step else accumulated(kept, copied(gradients), store.partitions)
             store.gradients = gradients
-        if step and step.groups:
+        if step is None:
+            return
+        if store.keyed:
+            stepped = {p: gradients[p] for _, params in step.groups for p in params if p in gradients}
+            gradients = access.admit(store, stepped)
+        if step.groups:
             self.optimizers[step.optimizer].step(store, gradients, step)
+        for _ in range(step.elapsed):
+            access.end_step(store)
+
+
+def load_keyed(store: Store, param: int, keys: NDArray, rows: Mapping[int, NDArray]) -> None:
+    """A task for `load_state_dict`: sets some arrays of a keyed table to `rows`, which have sorted `keys`.
+
+    If the table itself is among them, it loses its other keys. Otherwise their state starts anew.
+    """
+    table = store.keyed[param]
+    held, waiting = table.snapshot().read(), table.snapshot(candidates=True).read()
+    kept = keys if param in rows else np.union1d(held["key"], keys)
+    columns = {n: np.empty((len(kept), *array.shape[1:]), array.dtype) for n, array in table.columns.items()}
+    access.gather(store, {number: (kept, out) for number, out in columns.items()})
+    for number, values in rows.items():
+        if number != param:
+            columns[number] = start_state(table.spec, table.columns[number], columns[param])
+        columns[number][kept.searchsorted(keys)] = values
+    last_seen, counts = np.full(len(kept), table.step), np.full(len(kept), table.spec.admit)
+    _, known, records = np.intersect1d(kept, held["key"], assume_unique=True, return_indices=True)
+    last_seen[known], counts[known] = held["last_seen"][records], held["count"][records]
+    access.clear(store, param, table.spec, table.step)
+    access.load(store, param, kept, last_seen, counts, columns)
+    access.load_candidates(store, param, waiting["key"], waiting["last_seen"], waiting["count"])
 
 
 def kept_norms(store: Store, edits: Edits, order: float) -> dict[int, float]:

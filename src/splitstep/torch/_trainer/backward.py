@@ -32,6 +32,21 @@ class _Received(NamedTuple):
     positions: NDArray
     values: NDArray
 
+    def ids(self) -> NDArray:
+        """The ids that have a gradient. Those of a keyed table are all that were looked up, and so count."""
+        lookup = self.lookup
+        if lookup.table.keyed:
+            return lookup.batch.ids[lookup.index]
+        return lookup.batch.distinct(lookup.table.param)[self.positions]
+
+    def moved(self, places: NDArray) -> NDArray:
+        """`positions` in another buffer, in which `ids` have these places."""
+        if not self.lookup.table.keyed:
+            return places
+        moves = np.empty(self.lookup.batch.counts[self.lookup.table.param], places.dtype)
+        moves[self.lookup.positions] = places
+        return moves[self.positions]
+
 
 class BackwardPass:
     """Collects the gradients of one call of `backward` at a time.
@@ -98,7 +113,8 @@ class BackwardPass:
                 _Received(lookup, to_numpy(gradient._indices()[0]), to_numpy(gradient._values()))
             )
         else:
-            self._rows.append(_Received(lookup, np.arange(len(gradient)), to_numpy(gradient)))
+            read = np.unique(lookup.positions)
+            self._rows.append(_Received(lookup, read, to_numpy(gradient)[read]))
 
     def receive_whole(self, table: TableHandle, gradient: Tensor) -> None:
         self._open()
@@ -183,12 +199,8 @@ class BackwardPass:
         batch, positions = rows[0].lookup.batch, [received.positions for received in rows]
         # A row with no gradient is left out, since SparseAdam and lazy updates tell it from one of zeros.
         if len(rows) != len(batch.ids) or any(r.lookup.batch is not batch or r.lookup.padded for r in rows):
-            ids = [
-                (r.lookup.table.param, r.lookup.batch.distinct(r.lookup.table.param)[r.positions])
-                for r in rows
-            ]
-            batch = IdBatch(self._partitioner, ids)
-            positions = batch.positions
+            batch = IdBatch(self._partitioner, [(r.lookup.table.param, r.ids()) for r in rows])
+            positions = [r.moved(new) for r, new in zip(rows, batch.positions, strict=True)]
         by_table: dict[TableHandle, list[int]] = {}
         for index, received in enumerate(rows):
             by_table.setdefault(received.lookup.table, []).append(index)

@@ -64,9 +64,10 @@ class ForeignState:
     """
 
     def __init__(
-        self, optimizer: Optimizer, group: Mapping[str, Any], param: ArraySpec, is_table: bool
+        self, optimizer: Optimizer, group: Mapping[str, Any], param: ArraySpec, is_table: bool, keyed: bool
     ) -> None:
         self.sparse = False
+        self._fills: dict[str, float] = {}
         dtype = torch_dtype(param.dtype)
         shape = (_TRIAL_ROWS, *param.shape[1:]) if is_table else param.shape
         if "lr" in group and not group["lr"]:  # At the start of a warm-up, any optimizer would pass.
@@ -75,6 +76,8 @@ class ForeignState:
             attributes = pickled_attributes(optimizer, [group])
             with torch.random.fork_rng(devices=[]):
                 states = self._try(type(optimizer), attributes, shape, dtype, is_table)
+                if keyed:
+                    self._fills = self._find_fills(optimizer, group, shape, dtype)
         except Exception as error:
             raise TypeError(
                 f"{type(optimizer).__name__} cannot update {param.path} on a shard: {error}. Give that "
@@ -94,12 +97,30 @@ class ForeignState:
         if state and state.keys() != self.specs.keys() - {STARTED}:
             expected = sorted(self.specs.keys() - {STARTED})
             raise ValueError(f"The optimizer's state has the keys {sorted(state)}, and not {expected}.")
-        return dict.fromkeys(self.specs, 0) | state | {STARTED: bool(state)}
+        return dict.fromkeys(self.specs, 0) | self._fills | state | {STARTED: bool(state)}
 
     def unflatten(self, arrays: Mapping[str, Tensor]) -> dict[str, Any]:
         if not arrays[STARTED]:
             return {}
         return {key: x.item() if key in self._numbers else x for key, x in arrays.items() if key != STARTED}
+
+    def _find_fills(
+        self, optimizer: Optimizer, group: Mapping[str, Any], shape: tuple[int, ...], dtype: torch.dtype
+    ) -> dict[str, float]:
+        """What a new key's state starts as: that of a row which has never had a gradient."""
+        still = {**group, "weight_decay": 0} if "weight_decay" in group else group
+        param = torch.rand(shape, dtype=dtype, device="cpu")
+        trial = _rebuild(type(optimizer), pickled_attributes(optimizer, [still]), [[param]])
+        fills: dict[str, float] = {}
+        for _ in range(2):
+            param.grad = torch.zeros_like(param).to_sparse(1) if self.sparse else torch.zeros_like(param)
+            trial.step()
+            for key, value in trial.state[param].items():
+                if isinstance(value, Tensor) and value.dim():
+                    values = value.to_dense().flatten()
+                    if (values != fills.setdefault(key, values[0].item())).any():
+                        raise TypeError(f"the table is keyed, and a new key's {key!r} would be no one number")
+        return fills
 
     def _try(
         self,

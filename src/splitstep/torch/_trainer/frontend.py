@@ -186,9 +186,7 @@ class TorchFrontend(CheckpointHooks):
         )
         sends_buffers = engine.client.trainers > 1 and (step is None or not self.shared)
         state = self._changed_buffers(engine) if sends_buffers else {}
-        result = StepResult(
-            weight, _NO_LOSS, update, NO_IDS, None, state=state, tables=self._tables, used=used
-        )
+        result = StepResult(weight, _NO_LOSS, update, NO_IDS, None, state=state, used=used)
         extra = checkpoints.copy_extra() if step else checkpoints.committed_extra
         self._own = weight, dense
         try:

@@ -28,6 +28,7 @@ _PURE = frozenset(
     """.split()  # noqa: SIM905
 )
 _MOVES = frozenset(("cpu", "cuda"))
+_CASTS = frozenset(("int", "long", "to", "type", "type_as"))
 _MAX_DEPTH = 8  # Of containers around an input.
 _HOST = torch.device("cpu")
 
@@ -80,12 +81,29 @@ class _Operation:
 
 
 @dataclass(frozen=True)
+class _Cast:
+    """A conversion to integers, on the way to a keyed table, that is exact only for small values."""
+
+    slot: int
+    limit: float
+    path: str
+
+    def check(self, values: Tensor) -> None:
+        if values.numel() and (largest := values.double().abs().max().item()) >= self.limit:
+            raise OverflowError(
+                f"A key for {self.path} was cast from a {values.dtype} of size {largest:.0f}, so it may have "
+                "lost bits. Keep keys in int64 tensors, from the file to the look-up."
+            )
+
+
+@dataclass(frozen=True)
 class IdProgram:
     """The operations from a forward pass's inputs to the ids of its look-ups. It runs on the host."""
 
     inputs: tuple[int, ...]
     operations: tuple[_Operation, ...]
     lookups: tuple[tuple[int, int], ...]  # The table's param, and the slot of its ids.
+    casts: tuple[_Cast, ...]
 
     def run(self, inputs: Sequence[Tensor]) -> list[tuple[int, Tensor]]:
         """Each look-up's param and ids. Those that these inputs do not allow are left out."""
@@ -95,6 +113,9 @@ class IdProgram:
                 operation.run(values)
             except (LookupError, RuntimeError, TypeError, ValueError):
                 pass
+        for cast in self.casts:
+            if cast.slot in values:
+                cast.check(values[cast.slot])
         return [(param, values[slot]) for param, slot in self.lookups if slot in values]
 
 
@@ -108,26 +129,40 @@ class IdRecorder(TorchFunctionMode):
         self._slots = {id(x): slot for slot, x in enumerate(inputs) if _is_data(x)}
         self._operations: list[_Operation] = []
         self._lookups: list[tuple[int, int]] = []
+        self._casts: set[_Cast] = set()
         self._entered = contextlib.ExitStack()
 
     def start(self) -> None:
         self._entered.enter_context(torch.compiler.set_stance("force_eager"))  # Or we would be compiled.
         self._entered.enter_context(self)
 
-    def note_lookup(self, param: int, ids: Tensor) -> None:
-        if id(ids) in self._slots:
-            self._lookups.append((param, self._slots[id(ids)]))
+    def note_lookup(self, param: int, ids: Tensor, keyed_path: str | None) -> None:
+        if (slot := self._slots.get(id(ids))) is None:
+            return
+        self._lookups.append((param, slot))
+        for operation in self._leading_to({slot}) if keyed_path else ():
+            source, result = self._tensors[operation.reads[0]], self._tensors[operation.results.start]
+            if name_of(operation.func) in _CASTS and (limit := _exact_below(source.dtype, result.dtype)):
+                self._casts.add(cast := _Cast(operation.reads[0], limit, str(keyed_path)))
+                cast.check(source)
 
     def finish(self) -> IdProgram:
         self._entered.close()
         needed, kept = {slot for _, slot in self._lookups}, []
+        for operation in self._leading_to(needed):
+            args, kwargs = tree_map(_on_host, (operation.args, operation.kwargs))
+            kept.append(dataclasses.replace(operation, args=args, kwargs=kwargs))
+        inputs = tuple(slot for slot in sorted(needed) if slot < self._inputs)
+        return IdProgram(inputs, tuple(reversed(kept)), tuple(self._lookups), tuple(self._casts))
+
+    def _leading_to(self, needed: set[int]) -> list[_Operation]:
+        """The operations that some slots depend on, last first. What they read is added to `needed`."""
+        found = []
         for operation in reversed(self._operations):
             if not needed.isdisjoint(operation.results):
                 needed.update(operation.reads)
-                args, kwargs = tree_map(_on_host, (operation.args, operation.kwargs))
-                kept.append(dataclasses.replace(operation, args=args, kwargs=kwargs))
-        inputs = tuple(slot for slot in sorted(needed) if slot < self._inputs)
-        return IdProgram(inputs, tuple(reversed(kept)), tuple(self._lookups))
+                found.append(operation)
+        return found
 
     def __torch_function__(self, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -153,6 +188,15 @@ class IdRecorder(TorchFunctionMode):
         self._operations.append(_Operation(func, args, kwargs, reads, slots, nested))
         self._tensors += results
         self._slots.update(zip(map(id, results), slots, strict=True))
+
+
+def _exact_below(source: torch.dtype, result: torch.dtype) -> float | None:
+    """The size from which an integer that was cast from `source` may not be the one that was meant."""
+    if result.is_floating_point:
+        return None
+    if source.is_floating_point:
+        return 2 / torch.finfo(source).eps
+    return 2.0 ** (8 * result.itemsize - 1) if result.itemsize < source.itemsize else None
 
 
 def _is_data(x: Any) -> bool:

@@ -1,5 +1,6 @@
 """What a model is made of: its tables, its dense params and its buffers."""
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from splitstep._spec.arrays import ArraySpec
+from splitstep._spec.keyed import Keyed, KeyedOption, choose_keyed
 from splitstep._spec.paths import PathIndex
 from splitstep._spec.programs import DTYPES
 from splitstep.torch._trainer.tensors import numpy_dtype
@@ -23,6 +25,7 @@ class Inventory:
 
     Attributes:
         tables: The numbers of the tables.
+        keyed: The settings of those that are keyed.
         sharded: The numbers of the params that shards hold: with `serves_dense`, all those of floats.
         why_dense: For each weight of an embedding that is no table, the reason.
         owners: By param, each module that holds it, with its name there.
@@ -35,6 +38,7 @@ class Inventory:
         model: nn.Module,
         optimizers: Sequence[Optimizer],
         tables: Iterable[str],
+        keyed: KeyedOption,
         serves_dense: bool,
     ) -> None:
         self.model = model
@@ -43,10 +47,16 @@ class Inventory:
         self.why_dense: dict[str, str] = {}
         found, owners = self._walk(optimizers)
         self._first_paths = list(found)
-        self._index = PathIndex([*found, *(alias for alias, path in self.aliases.items() if path in found)])
+        names = [*found, *(alias for alias, path in self.aliases.items() if path in found)]
+        self._index = PathIndex(names)
         self._indexed = [*found, *(path for path in self.aliases.values() if path in found)]
 
         chosen = {path for path, param in found.items() if self._is_table(path, param, owners.get(path, []))}
+        specs = [spec_of(name, found[path]) for name, path in zip(names, self._indexed, strict=True)]
+        by_key = {self._indexed[i]: settings for i, settings in choose_keyed(keyed, specs).items()}
+        for path in by_key.keys() & self.why_dense.keys():
+            raise ValueError(f"keyed lists {path}, which must be whole, since {self.why_dense[path]}.")
+        chosen.update(by_key)
         for path in map(self._indexed.__getitem__, self._index.select(tables, "tables")):
             if not (found[path].dim() and _can_be_sharded(found[path])):
                 raise ValueError(
@@ -59,6 +69,7 @@ class Inventory:
         self.owners = [owners.get(path, []) for path in self.paths]
         self.tables, self.sharded = range(len(chosen)), range(len(served))
         self.dense = range(len(chosen), len(found))
+        self.keyed = {n: _padded(by_key[p], self.owners[n]) for n, p in enumerate(self.paths) if p in by_key}
         self._numbers = {id(param): number for number, param in enumerate(self.params)}
 
     def number_of(self, param: Tensor) -> int | None:
@@ -140,6 +151,14 @@ def unwrapped(model: Any) -> nn.Module:
         )
     inner: nn.Module = model._modules.get("_orig_mod") or model
     return inner
+
+
+def _padded(settings: Keyed, owners: list[tuple[nn.Module, str]]) -> Keyed:
+    """Takes a keyed table's padding from its modules, unless it has one."""
+    given = {module.padding_idx for module, _ in owners if isinstance(module, EMBEDDINGS)}
+    if settings.padding is None and len(given) == 1:
+        return dataclasses.replace(settings, padding=given.pop())
+    return settings
 
 
 def _can_be_sharded(param: Tensor) -> bool:

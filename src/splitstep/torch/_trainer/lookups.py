@@ -26,12 +26,11 @@ from splitstep._tables.ids import IdPartitioner, UniqueIds
 from splitstep._tables.store import Store
 from splitstep.torch._trainer.id_programs import IdProgram, IdRecorder
 from splitstep.torch._trainer.tensors import Function, Keywords, from_numpy, to_numpy
-from splitstep.torch._trainer.weight import TableHandle, TableWeight
+from splitstep.torch._trainer.weight import ID_DTYPES, TableHandle, TableWeight
 
 if TYPE_CHECKING:
     from splitstep.torch._trainer.backward import BackwardPass
 
-_ID_DTYPES = (torch.int32, torch.int64)
 Partitioner = Callable[[tuple[tuple[int, int], ...]], IdPartitioner]
 
 
@@ -160,7 +159,7 @@ class Lookups:
         if learned.program is None:
             forward.recorder = IdRecorder(inputs)
             forward.recorder.start()
-        elif len(learned.program.lookups) > 1:
+        elif len(learned.program.lookups) > 1 or learned.program.casts:
             self._guess(forward, learned.program.run(inputs))
 
     def leave(self, module: nn.Module) -> None:
@@ -185,9 +184,10 @@ class Lookups:
             raise RuntimeError(f"{func.__name__} needs a matrix, and {table.array.path} is {table.array}.")
         lookup = self._find(table, ids)
         if max_norm is not None:
+            table.require_numbered("max_norm")
             lookup = self._renormalize(lookup, max_norm, options.get("norm_type", 2.0))
         if padding is not None:
-            padding += table.array.rows * (padding < 0)
+            padding += table.array.rows * (padding < 0 and not table.keyed)
             hits = np.flatnonzero(lookup.batch.ids[lookup.index] == padding)
             padding = int(lookup.positions[hits[0]]) if len(hits) else None
             lookup.padded = padding is not None
@@ -201,7 +201,7 @@ class Lookups:
             order = lookup.batch.distinct(table.param).argsort()
             rows, ranks = rows[order], order.argsort()
             places, padding = ranks[places], None if padding is None else int(ranks[padding])
-        positions = torch.from_numpy(places).view(ids.shape).to(table.device, ids.dtype)
+        positions = torch.from_numpy(places).view(ids.shape).to(table.device, _signed(ids).dtype)
         # A sparse gradient names just the rows that took part, and needs no sort.
         sparse = not by_frequency and options.get("mode") != "max"
         found: Tensor = func(
@@ -213,13 +213,18 @@ class Lookups:
         """`weight[ids]`. With `wrap`, negative ids count from the end."""
         return self._gather(weight, self._find(weight.table, ids, wrap), ids.shape)
 
+    def read(self, table: TableHandle) -> Any:
+        """A copy of a table: an array, or `KeyedRows`."""
+        with self._engine.lock:
+            self._engine.check()
+            self._engine.refresh()
+            return self._engine.shards.read([table.param])[0]
+
     def whole(self, weight: TableWeight, why: str) -> Tensor:
         """All of a table, for the operation `why`."""
-        engine, table = self._engine, weight.table
-        with engine.lock:
-            engine.check()
-            engine.refresh()
-            values = from_numpy(engine.shards.read([table.param])[0])
+        table = weight.table
+        table.require_numbered(why)
+        values = from_numpy(self.read(table))
         if not (torch.is_grad_enabled() and weight.requires_grad):
             return values
         if table.param not in self._warned:
@@ -232,16 +237,16 @@ class Lookups:
         return tracked
 
     def _find(self, table: TableHandle, ids: Tensor, wrap: bool = False) -> Lookup:
-        if ids.dtype not in _ID_DTYPES:
+        if ids.dtype not in ID_DTYPES or (ids.dtype is torch.uint64 and not table.keyed):
             raise RuntimeError(f"The ids for {table.array.path} must be int64 or int32, not {ids.dtype}.")
-        flat, forward = ids.numpy(force=True).reshape(-1), self._thread.forward
+        flat, forward = _signed(ids).numpy(force=True).reshape(-1), self._thread.forward
         if wrap:
             flat = _wrapped(flat, table)
         if forward is None:
             if torch.is_grad_enabled():
                 self._begin_step()
         elif forward.recorder is not None:
-            forward.recorder.note_lookup(table.param, ids)
+            forward.recorder.note_lookup(table.param, ids, table.array.path if table.keyed else None)
         else:
             forward.lookups += 1
             guesses = forward.guessed.get(table.param, [])
@@ -254,7 +259,9 @@ class Lookups:
         return self._pull([(table.param, flat)], self._thread.own_rows)[0]
 
     def _guess(self, forward: _Forward, guesses: list[tuple[int, Tensor]]) -> None:
-        wanted = [(param, ids.numpy().reshape(-1)) for param, ids in guesses if ids.dtype in _ID_DTYPES]
+        wanted = [
+            (param, _signed(ids).numpy().reshape(-1)) for param, ids in guesses if ids.dtype in ID_DTYPES
+        ]
         with contextlib.suppress(_BadIdError):  # If the guess was right, the look-up raises it again.
             for lookup in self._pull(wanted, self._thread.guessed_rows, wrap=True) if wanted else ():
                 forward.guessed.setdefault(lookup.table.param, []).append(lookup)
@@ -332,14 +339,18 @@ def refuse_with_several_trainers(path: str, max_norm: bool) -> None:
     )
 
 
+def _signed(ids: Tensor) -> Tensor:
+    return ids.view(torch.int64) if ids.dtype is torch.uint64 else ids
+
+
 def _wrapped(ids: NDArray, table: TableHandle) -> NDArray:
-    rows = table.array.rows
+    rows = 0 if table.keyed else table.array.rows
     return np.where((ids < 0) & (ids >= -rows), ids + np.int64(rows), ids)
 
 
 def _refuse_negative(wanted: list[tuple[int, NDArray]], tables: list[TableHandle]) -> None:
     for param, ids in wanted:
-        if len(ids) and (lowest := ids.min()) < 0:
+        if len(ids) and not tables[param].keyed and (lowest := ids.min()) < 0:
             table = tables[param].array
             raise IndexError(
                 f"The id {lowest} is before the start of {table.path}, which has {table.rows} rows."

@@ -100,7 +100,7 @@ class BoundOptimizer:
                     self.formats[param] = LoweredState(optimizer, group, spec)
                 else:
                     self.formats[param] = self._foreign[param] = ForeignState(
-                        optimizer, group, spec, is_table
+                        optimizer, group, spec, is_table, param in inventory.keyed
                     )
 
     def on_shards(self) -> ShardOptimizer:
@@ -198,7 +198,13 @@ def model_spec(inventory: Inventory, optimizers: Sequence[BoundOptimizer]) -> Mo
                     Home(None if is_table and not spec.shape else param, is_table and bool(spec.shape))
                 )
     name = type(inventory.model).__name__
-    return ModelSpec(name, params, tuple(arrays), tuple(homes), frozenset(inventory.tables))
+    for param in inventory.keyed:
+        if sum(param in bound.formats for bound in optimizers) > 1:
+            raise ValueError(
+                f"The keyed table {params[param].path} has several optimizers, each of whose steps would "
+                "count its keys. Give it to one."
+            )
+    return ModelSpec(name, params, tuple(arrays), tuple(homes), frozenset(inventory.tables), inventory.keyed)
 
 
 def state_path(optimizer: int, param: str, key: str) -> str:

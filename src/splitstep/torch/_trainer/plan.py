@@ -1,9 +1,10 @@
 """The plan of a PyTorch model as users read it: where each param lives, and what its update costs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import final
 
 from splitstep._spec.layout import Layout
+from splitstep._spec.model import describe_keyed
 from splitstep._spec.plan import PlanView, sized
 from splitstep._spec.strategies import Strategy
 from splitstep.torch._trainer.inventory import Inventory
@@ -21,7 +22,9 @@ class Plan(PlanView):
         layout: Layout,
         strategy: Strategy,
         trainers: int,
+        key_counts: Mapping[str, Mapping[str, int]],
     ) -> None:
+        self._key_counts = key_counts
         self._inventory, self._optimizers = inventory, optimizers
         self._layout, self._strategy, self._trainers = layout, strategy, trainers
 
@@ -42,28 +45,25 @@ class Plan(PlanView):
                 why += dict.fromkeys(
                     bound.cost(param) for bound in self._optimizers if param in bound.slots
                 ) or ["no optimizer has it"]
-            rows.append(
-                (
-                    spec.path,
-                    str(spec),
-                    "table" if is_table else "dense",
-                    self._where(param),
-                    "; ".join(filter(None, why)),
-                )
-            )
+            kind, shape = "table" if is_table else "dense", str(spec)
+            if param in inventory.keyed:
+                kind, shape = "keyed", shape.replace(f"[{spec.rows}", "[keys")
+            rows.append((spec.path, shape, kind, self._where(param), "; ".join(filter(None, why))))
         return rows
 
     def _notes(self) -> list[str]:
         inventory, layout = self._inventory, self._layout
         notes = []
         for shard in layout.shards:
-            held = sized(sum(partition.nbytes for partition in layout.partitions[shard].values()))
+            fixed = [part for n, part in layout.partitions[shard].items() if n not in layout.model.keyed_by]
+            held = sized(sum(partition.nbytes for partition in fixed))
             where = "each trainer" if shard == layout.local else f"server {shard}"
             notes.append(f"{where} holds {held} of params and their state")
+            notes[-1] += ", and its keyed rows" * (len(fixed) < len(layout.partitions[shard]))
         dense = sized(sum(inventory.spec(param).nbytes for param in inventory.dense))
         if len(inventory.sharded) > len(inventory.tables):
             notes.append(f"each trainer pushes and pulls {dense} of dense params in a step")
         else:
             notes.append(f"each trainer's own optimizer updates {dense} of dense params")
             notes[-1] += ", whose gradients are all-reduced" * (self._trainers > 1)
-        return notes
+        return notes + [describe_keyed(layout.model, param, self._key_counts) for param in inventory.keyed]

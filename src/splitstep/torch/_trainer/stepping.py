@@ -40,6 +40,7 @@ class Stepper:
         self._optimizers, self._gradients = optimizers, gradients
         self._stepped: set[int] = set()
         self._ended = False
+        self._elapsed = 0  # Steps of the first optimizer since a step last ended.
         self._hidden: dict[int, Tensor | None] = {}
         self._examples = 0
         self._started: tuple[float, float] | None = None  # When, and the seconds that the tracer had then.
@@ -146,6 +147,16 @@ class Stepper:
             other is not bound and other.index not in self._stepped and _has_gradients(other.optimizer)
             for other in self._optimizers
         )
+        for param, settings in inventory.keyed.items():
+            if settings.expire and not any(
+                param in each.slots and inventory.params[param].requires_grad for each in self._optimizers
+            ):
+                raise RuntimeError(
+                    f"The keyed table {inventory.paths[param]} is frozen or has no optimizer, so its keys "
+                    "would expire. Leave out `expire`, or train it with a learning rate of 0."
+                )
+        elapsed = self._elapsed + (not bound.index)
+        call = OptimizerStep(bound.index, groups, attributes, ends_step, elapsed if ends_step else 0)
         dense = {param: inventory.params[param].grad for param in stepped if param not in inventory.tables}
         with engine.lock, torch.no_grad():
             parts = self._gradients.to_push(stepped)
@@ -156,9 +167,8 @@ class Stepper:
                 }
                 for shard, more in engine.shards.split(arrays, NO_IDS).items():
                     parts[shard].update(more)
-            frontend.commit_step(
-                engine, OptimizerStep(bound.index, groups, attributes, ends_step), parts, facts
-            )
+            frontend.commit_step(engine, call, parts, facts)
+        self._elapsed = elapsed - call.elapsed
         self._stepped = set() if ends_step else self._stepped | {bound.index}
         self._gradients.hidden, self._hidden = True, dense
         for param in dense:

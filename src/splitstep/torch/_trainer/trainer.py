@@ -17,6 +17,7 @@ from splitstep._engine.checkpoints import Checkpoint
 from splitstep._engine.engine import Engine
 from splitstep._engine.frontend import Options
 from splitstep._engine.starting import take_first_trainers
+from splitstep._spec.keyed import KeyedOption
 from splitstep._spec.strategies import (
     Geo,
     Hybrid,
@@ -56,6 +57,7 @@ class Trainer:
             checkpoints to hold. With no optimizer the model is only evaluated.
         strategy: By default `AllReduce()` in a job with no servers, else `Hybrid()`.
         tables: The paths of further params that are looked up by rows.
+        keyed: The paths of tables whose rows are stored by 64-bit key, or a `Keyed` for each path.
         lazy: `True`, or tables' paths: update only the rows that were looked up, whatever the optimizer.
         combine: "mean" weighs the trainers' losses; "sum" adds them.
         checkpoint: Saves as the job goes, and resumes from the newest save.
@@ -77,6 +79,7 @@ class Trainer:
         *optimizers_and_schedulers: Any,
         strategy: Strategy | None = None,
         tables: Iterable[str] | None = None,
+        keyed: KeyedOption = None,
         lazy: bool | Iterable[str] = False,
         combine: Literal["mean", "sum"] = "mean",
         checkpoint: Checkpoint | None = None,
@@ -91,7 +94,9 @@ class Trainer:
         optimizers, schedulers = _sort_out(optimizers_and_schedulers)
         if previous := model.__dict__.get(_ATTRIBUTE):
             previous()
-        self._inventory = inventory = Inventory(model, optimizers, tables or (), not is_synchronous(strategy))
+        self._inventory = inventory = Inventory(
+            model, optimizers, tables or (), keyed, not is_synchronous(strategy)
+        )
         _check_tables(inventory, settings.trainers)
         lazy_tables = _choose_lazy(lazy, inventory)
         self._optimizers = [
@@ -151,9 +156,10 @@ class Trainer:
     def plan(self) -> Plan:
         """Where each param lives, and what its update costs."""
         engine = self._engine
-        return Plan(
-            self._inventory, self._optimizers, engine.layout, engine.options.strategy, engine.client.trainers
-        )
+        with engine.lock:
+            counts = engine.shards.key_counts() if engine.model.keyed and engine.usable else {}
+        strategy, trainers = engine.options.strategy, engine.client.trainers
+        return Plan(self._inventory, self._optimizers, engine.layout, strategy, trainers, counts)
 
     def stats(self) -> dict[str, Any]:
         """The figures of the live view: this trainer's, and each server's load and memory."""
@@ -212,7 +218,8 @@ class Trainer:
         self._lookups = lookups = Lookups(engine, backward, stepper.begin, self._state_dicts.overwrite)
         for number in inventory.tables:
             param = inventory.params[number]
-            table = TableHandle(number, inventory.spec(number), param.dtype, param.device, lookups, gradients)
+            spec, keyed = inventory.spec(number), number in inventory.keyed
+            table = TableHandle(number, spec, param.dtype, param.device, lookups, gradients, keyed)
             lookups.tables.append(table)
             _become(param, TableWeight.of(table))
         for bound in self._optimizers:
@@ -235,6 +242,8 @@ class Trainer:
         if not self._engine.closed:
             raise RuntimeError("This model already has an ss.torch.Trainer. close() that one first.")
         params = self._inventory.params
+        for table in self._lookups.tables:
+            table.require_numbered("A second ss.torch.Trainer for one model")
         for bound in self._optimizers:
             states = self._state_dicts.read_state(bound)
             bound.optimizer.state.update({params[number]: state for number, state in states.items() if state})
@@ -332,6 +341,9 @@ def _check_tables(inventory: Inventory, trainers: int) -> None:
     for path, module in inventory.model.named_modules() if trainers > 1 else ():
         if isinstance(module, EMBEDDINGS) and (module.max_norm is not None or module.scale_grad_by_freq):
             refuse_with_several_trainers(f"{path}.weight".lstrip("."), module.max_norm is not None)
+    for number in inventory.keyed:
+        if any(getattr(module, "max_norm", None) is not None for module, _ in inventory.owners[number]):
+            raise ValueError(f"keyed lists {inventory.paths[number]}, whose max_norm needs numbered rows.")
 
 
 def _make_dense_values(inventory: Inventory, optimizers: list[Optimizer]) -> None:

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from splitstep.torch._trainer.gradients import TableGradients
     from splitstep.torch._trainer.lookups import Lookups
 
-_ID_DTYPES = (torch.int32, torch.int64)
+ID_DTYPES = (torch.int32, torch.int64, torch.uint64)
 _SCALINGS = {"mul_": 1, "__imul__": 1, "multiply_": 1, "div_": -1, "__idiv__": -1, "__itruediv__": -1}
 
 
@@ -50,7 +50,15 @@ class TableHandle:
     device: torch.device  # Where looked-up rows are put. The table itself is in host memory.
     lookups: "Lookups"
     gradients: "TableGradients"
+    keyed: bool
     grad: "TableGradient | None" = None
+
+    def require_numbered(self, what: str) -> None:
+        if self.keyed:
+            raise RuntimeError(
+                f"{what} needs a table of numbered rows, and {self.array.path} is keyed. Look up keys in it, "
+                "or take its keys and values from state_dict()."
+            )
 
 
 class _TableTensor(Placeholder):
@@ -173,12 +181,13 @@ class TableWeight(_TableTensor):
             return NotImplemented
         rows, gives_view = self.table.array.rows, isinstance(first, int | np.integer | slice)
         if isinstance(first, slice):
+            self.table.require_numbered("A slice")
             picked = range(rows)[first]
             if len(picked) == rows or picked.step < 0:
                 return NotImplemented
             first = np.arange(picked.start, picked.stop, picked.step)
         ids = torch.as_tensor(first) if isinstance(first, int | np.integer | list | np.ndarray) else first
-        if not isinstance(ids, Tensor) or ids.dtype not in _ID_DTYPES:
+        if not isinstance(ids, Tensor) or ids.dtype not in ID_DTYPES:
             return NotImplemented
         found = self.table.lookups.select(self, ids, wrap=True)
         if rest:
@@ -196,6 +205,7 @@ class TableGradient(_TableTensor):
         return gradient
 
     def whole(self, why: str) -> Tensor:
+        self.table.require_numbered(f"{why} of a gradient")
         return self.table.gradients.whole(self.table).to(self.device)
 
     def __repr__(self) -> str:  # type: ignore[override]
