@@ -71,6 +71,15 @@ def test_apply_takes_its_trees_from_like(tmp_path):
             ss.Reader(tmp_path, wrong).apply(predict, ids, 2.0)
 
 
+def test_apply_warns_if_it_must_load_a_large_table_whole(tmp_path):
+    params = {"t": np.ones((2**16, 64), np.float32)}
+    save(tmp_path, {"['t']": params["t"]}, tables=("['t']",))
+    reader = ss.Reader(tmp_path, params)
+    assert reader.apply(lambda params, ids: params["t"][ids].sum(), np.arange(2)) == 128
+    with pytest.warns(UserWarning, match=r"uses all of params\['t'\] \(16.8 MB\)"):
+        assert reader.apply(lambda params, ids: params["t"].max(), np.arange(2)) == 1
+
+
 def test_rows_indexes_as_numpy_does(tmp_path):
     table, bias = random_array((300, 2, 3), "bfloat16"), random_array((300,))
     save(

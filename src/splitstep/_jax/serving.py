@@ -20,12 +20,14 @@ from splitstep._jax.load import require_leaves, tree_of
 from splitstep._jax.transpiler.calls import FlatCall, flatten_call
 from splitstep._jax.transpiler.keyed.calls import with_high_halves
 from splitstep._jax.transpiler.leaves import PyTree, TreeSpec, struct_of
+from splitstep._jax.transpiler.loss.advice import LARGE_BYTES
 from splitstep._jax.transpiler.loss.programs import trace_apply
 from splitstep._jax.transpiler.model import Model
 from splitstep._jax.transpiler.optimizer.split import split_optimizer
 from splitstep._spec.arrays import Array, ArraySpec, NDArray, Scratch, aligned_zeros
 from splitstep._spec.keyed import Keyed
 from splitstep._spec.layout import Layout, lay_out
+from splitstep._spec.warning import warn
 
 _MOST_TRACES = 256
 _DICT_KEY = re.compile(r"""\[('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\]""")
@@ -79,6 +81,7 @@ class SavedModel:
             call = with_high_halves(call) if step.types.model.keyed else call
             compiled = _trace(step.types, function, call)
             for param in compiled.dense.union(compiled.program.lookups.id_leaves) - step.whole.keys():
+                _warn_if_large_table(saved, step.entries[param], compiled)
                 step.whole[param] = _read_whole(saved, step.entries[param])
             ids = compiled.unique_ids(step.types.layout, call, step.state, step.whole)
         params: dict[int, Array] = {param: step.whole[param] for param in compiled.dense}
@@ -119,6 +122,14 @@ def _trace(types: _Types, function: Callable[..., PyTree], call: FlatCall) -> Co
     if len(types.traces) > _MOST_TRACES:
         types.traces.popitem(last=False)
     return types.traces[key]
+
+
+def _warn_if_large_table(saved: CheckpointReader, entry: Entry, compiled: Compiled) -> None:
+    if entry.path in (saved.manifest.tables or ()) and entry.nbytes >= LARGE_BYTES:
+        warn(
+            f"{compiled.name} uses all of {entry.name} ({entry.nbytes / 1e6:,.1f} MB), so the Reader loads "
+            "that table whole. Index it by ids, as in table[ids], to read only their rows."
+        )
 
 
 def _read_whole(saved: CheckpointReader, entry: Entry) -> NDArray:
