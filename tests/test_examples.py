@@ -88,3 +88,14 @@ def test_digits(tmp_path):
     assert figure("test accuracy", four) == figure("test accuracy", one)
     assert re.findall(r"epoch (\d+)", trainers) == ["2", "3", "4", "5"]
     assert figure("test accuracy", trainers) >= 0.95
+
+
+def test_two_days(tmp_path):
+    printed = run_examples({"both": ["two_days.py", "--folder", tmp_path, "--epochs", 1]}, "--servers", 1)[
+        "both"
+    ]
+
+    assert "kept: params['user'] (the first 547 of 671 rows)" in printed
+    before, after = (figure(f"Tuesday, step {step}: RMSE", printed) for step in (0, 90))
+    assert after < min(0.9, before - 0.1)
+    assert re.search(rf"^serving step 90: RMSE {after:.4f}; .* may like \w", printed, re.MULTILINE)
