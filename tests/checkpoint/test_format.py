@@ -18,11 +18,27 @@ from tests.checkpoint.helpers import (
     save,
     write_params,
 )
+from tests.jobs import ROOT
+from tests.test_docs import code_of
 
 NARROW = (
     "int2 int4 uint2 uint4 float4_e2m1fn float8_e3m4 float8_e4m3 float8_e4m3fn float8_e4m3fnuz "
     "float8_e4m3b11fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"
 )
+
+
+def test_the_manuals_own_readers_read_both_formats(tmp_path):
+    manual = {}
+    exec(code_of(ROOT / "docs/checkpoint-format.md"), manual)
+    params = params_at(0, 300)
+    saved = save(ck.step_path(tmp_path, 0), params, stripes=3)
+    for step, changed in enumerate([range(0, 300, 2), [3, 299]], start=1):
+        params["['w']"][list(changed)] = step
+        saved = save(ck.step_path(tmp_path, step), params, base=saved, changed={"['w']": changed}, stripes=3)
+    assert_same_bits({path: manual["read_format_2"](saved.path, "params", path) for path in params}, params)
+    old = ck.open_checkpoint(ROOT / "tests/checkpoint/format-1-series")
+    found = {e.path: manual["read_format_1"](old.path, n) for n, e in enumerate(old.manifest.entries[:2])}
+    assert_same_bits(found, old.read("params"))
 
 
 def test_every_dtype(tmp_path):
