@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -44,3 +45,8 @@ def seconds_per_call(call: Callable[[], object], at_least: float = 0.3) -> float
         calls += 1
         if (elapsed := time.perf_counter() - start) >= at_least:
             return elapsed / calls
+
+
+def anonymous_megabytes() -> float:
+    """This process's resident memory, without the pages of files, which the system can take back."""
+    return int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0]) * 1024 / 1e6
