@@ -13,6 +13,7 @@ from splitstep._cluster.commits import CommitPolicy, StartingPoint
 from splitstep._cluster.coordinator import Coordinator, RequestId
 from splitstep._cluster.errors import JobError
 from splitstep._cluster.reductions import Reductions
+from splitstep._cluster.settings import Settings
 from splitstep._spec.messages import CollectiveOp, Partials, PushId, RuleWanted, StepReport, Update
 
 seeded = settings(max_examples=100, deadline=None, derandomize=True, database=None)
@@ -22,7 +23,7 @@ SAVE = CollectiveOp("checkpoint", 0, urgent=True)
 
 def coordinator_of(trainers, staleness=0):
     outbox = mock.Mock()
-    coordinator = Coordinator(trainers, outbox)
+    coordinator = Coordinator(Settings(trainers=trainers, servers=1), outbox)
     coordinator.begin(0, CommitPolicy(1, staleness, False), StartingPoint(0, [np.zeros(3)], frozenset()))
     return coordinator, outbox
 
@@ -82,7 +83,7 @@ def test_a_step_is_committed_once_in_trainer_order_however_its_reports_come(roun
         answers = [report(coordinator, rank, step) for rank in ranks]
         report(coordinator, ranks[0], 0)  # A repeat of the very first.
         assert {answer.result(0).value.version for answer in answers} == {step + 1}
-    commits = [call.args[2] for call in outbox.commit.call_args_list]
+    commits = [call.args[3] for call in outbox.commit.call_args_list]
     assert [[push for push, _ in commit.pushes] for commit in commits] == [
         [PushId(rank, step) for rank in range(3)] for step in range(len(rounds))
     ]
@@ -118,7 +119,7 @@ def test_at_the_deadline_those_who_have_not_reported_are_named_to_all():
     coordinator, outbox = coordinator_of(3)
     answers = [report(coordinator, rank, 0) for rank in (0, 2)]
     coordinator.overdue(RequestId(0, 0, 0), 5)
-    assert {str(answer.result(0)) for answer in answers} == {str(outbox.fail.call_args.args[0])}
+    assert {str(answer.result(0)) for answer in answers} == {str(outbox.fail.call_args.args[1])}
     assert "after 5 s waiting for trainer-1 in step" in str(answers[0].result())
 
 

@@ -76,7 +76,7 @@ class NumpyTrainer(CheckpointHooks):
             update, tables = Update("sgd", max_norm), frozenset([TABLE])
             gradients = dict(enumerate(gradients))
             result = StepResult(len(ids), np.asarray(loss), update, unique, gradients, params, {}, tables)
-        loss = engine.step(result, {})
+        loss = engine.step(result, engine.checkpoints.copy_extra())
         engine.checkpoints.after_step()
         return loss
 

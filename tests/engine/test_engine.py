@@ -111,7 +111,7 @@ def test_gradients_are_added_in_the_order_of_the_trainers_whichever_comes_first(
 def test_a_push_that_is_never_reported_changes_nothing():
     def script(job):
         trainer = NumpyTrainer(ss.Servers())
-        report, trainer.engine.report = trainer.engine.report, lambda _: 1 / 0
+        report, trainer.engine.report = trainer.engine.report, lambda *_: 1 / 0
         with pytest.raises(ZeroDivisionError):
             count_on(trainer, 0)
         trainer.engine.report, trainer.engine._failure = report, None
@@ -163,7 +163,9 @@ def test_a_lost_process_is_named_to_every_trainer(victim):
 
 def test_servers_free_a_model_that_every_trainer_has_dropped():
     def models_on_server():
-        request = Request(Server, lambda server: [k for k in server._context.services if type(k) is int], ())
+        request = Request(
+            Server, lambda server: [k[0] for k in server._context.services if type(k) is tuple], ()
+        )
         return current_context().transport.call("server-0", request, 60)
 
     def script(job):

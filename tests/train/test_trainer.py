@@ -340,10 +340,10 @@ def set_timeout(trainer, seconds):
     """Shortens a Trainer's deadlines once it has compiled, which may take longer."""
 
     def on_server(shard):
-        shard._spec = dataclasses.replace(shard._spec, timeout=seconds)
+        shard.spec = dataclasses.replace(shard.spec, timeout=seconds)
 
     trainer._engine.client.timeout = seconds
-    for stub in trainer._engine.shards._stubs:
+    for _, stub in trainer._engine.shards._stubs.every:
         stub.call(60, on_server)
 
 

@@ -8,6 +8,9 @@
 | `client` | `CoordinatorClient`: a trainer's reports and collective ops |
 | `coordinator` | `Coordinator`: answers them, and sends commits to the servers |
 | `barrier`, `commits`, `reductions` | The coordinator's state machines, with no I/O |
+| `transactions` | The coordinator's lock, which holds its messages back |
+| `membership`, `journal` | Who is in the job, and what a replacement needs of its trainer's past |
+| `recovery` | A process's side of that: entering, waiting out a loss, replaying calls |
 | `agreement` | How the coordinator compares the trainers' values |
 | `mailbox` | Values that trainers send straight to each other |
 | `job`, `batches` | `splitstep.job()`, and splitting a batch |

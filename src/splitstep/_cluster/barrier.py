@@ -5,6 +5,7 @@ to do arrives with an idle op, learns what the others do, takes part, and arrive
 """
 
 from collections import Counter
+from collections.abc import Container
 from typing import Any
 
 from splitstep._cluster.errors import JobError
@@ -48,8 +49,17 @@ class Barrier:
         """Takes back one trainer's arrival."""
         self._arrivals.pop(rank, None)
 
+    def level(self, rank: int) -> None:
+        """Forgives a trainer the steps that the others have made in its absence."""
+        for model in {model for model, _ in self._steps}:
+            others = [self._steps[model, other] for other in self.absent() if other != rank]
+            self._steps[model, rank] = min(others, default=0)
+
     def absent(self) -> list[int]:
         return [rank for rank in range(self._trainers) if rank not in self._arrivals]
+
+    def joined(self) -> set[int]:
+        return {rank for rank, (op, _) in self._arrivals.items() if op.kind == "join"}
 
     def op_of(self, rank: int) -> CollectiveOp:
         return self._arrivals[rank][0]
@@ -60,9 +70,9 @@ class Barrier:
     def count_step(self, model: int, rank: int) -> None:
         self._steps[model, rank] += 1
 
-    def stepping(self, model: int) -> dict[int, int]:
+    def stepping(self, model: int, away: Container[int] = ()) -> dict[int, int]:
         """The steps of each trainer that may hold others back. One that has arrived is not stepping."""
-        return {rank: self._steps[model, rank] for rank in self.absent()}
+        return {rank: self._steps[model, rank] for rank in self.absent() if rank not in away}
 
 
 def _choose(ops: list[CollectiveOp]) -> CollectiveOp:

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from splitstep._cluster.barrier import IDLE_KINDS
 from splitstep._cluster.coordinator import Answer, Coordinator, RequestId
-from splitstep._cluster.errors import JobError
+from splitstep._cluster.errors import JobError, ViewChanged
+from splitstep._cluster.journal import Entry, Mark, Note
 from splitstep._cluster.stubs import GRACE_SECONDS
 from splitstep._spec.messages import CollectiveOp, CollectiveResult, Committed, RuleWanted, StepReport
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from splitstep._cluster.context import ProcessContext
 
 T = TypeVar("T")
+INCARNATION_SHIFT = 44  # A replacement numbers its messages from above all those of its predecessors.
 
 
 class _Unfinished(threading.local):
@@ -41,35 +43,85 @@ class CoordinatorClient:
         self.rank = context.settings.index
         self.trainers = context.settings.trainers
         self.timeout = timeout
-        self._step = CollectiveOp("step", model)
-        self._sequence = itertools.count()
+        self.step = CollectiveOp("step", model)
+        self._address = context.settings.address
+        self._sequence = itertools.count(context.settings.incarnation << INCARNATION_SHIFT)
 
-    def report(self, report: StepReport | None) -> Committed | RuleWanted:
-        """Reports a step, and waits until it is committed and this trainer may go on."""
+    def report(self, report: StepReport | None, epoch: int, note: Note | None) -> Committed | RuleWanted:
+        """Reports a step that was pushed in `epoch`, and waits until this trainer may go on from it."""
         while True:
-            answer = self._ask(self.timeout, Coordinator.report, report)
+            answer = self._ask(self.timeout, Coordinator.report, report, note, epoch=epoch)
             if isinstance(answer, RuleWanted):
                 return answer
-            if answer.op == self._step:
+            if answer.op == self.step:
                 committed: Committed = answer.value
                 return committed
             self.attend(answer)
 
     def poll(self) -> Committed:
         """Where an asynchronous model stands, once this trainer is within its bound."""
-        answer = self._ask(self.timeout, Coordinator.poll)
-        assert isinstance(answer, CollectiveResult)
-        committed: Committed = answer.value
+        committed: Committed = self._persist(self.timeout, Coordinator.poll).value
         return committed
 
-    def meet(self, op: CollectiveOp, value: Any, timeout: float | None) -> Any:
+    def meet(
+        self, op: CollectiveOp, value: Any, timeout: float | None, mark: Callable[[], Mark] | None = None
+    ) -> Any:
         """Comes to the barrier with `op` until it is chosen, and returns its result."""
-        while True:
-            answer = self._ask(timeout, Coordinator.collective, op, value)
-            assert isinstance(answer, CollectiveResult)
-            if answer.op == op:
-                return answer.value
-            self.attend(answer)
+        recovery, note = self.context.recovery, None
+        if recovery.enabled and not op.inner:
+            site, entry = self._replayed(op)
+            if entry is not None:
+                return entry.result
+            note = recovery.note_call(site, op)._replace(mark=mark and mark())
+        return self._meet(op, value, timeout, note)
+
+    def together(
+        self, op: CollectiveOp, value: Any, perform: Callable[[Any], object], mark: Callable[[], Mark]
+    ) -> bool:
+        """Comes to the barrier with an op of several stages, and calls `perform` with its result.
+
+        If a loss breaks that off, it all begins again. `mark` says where the trainer stands afterwards.
+
+        Returns:
+            Whether it was performed. A replacement skips what its predecessor has finished.
+        """
+        site, entry = self._replayed(_end_of(op))
+        if entry is not None:
+            if entry.result is not None:
+                raise pickle.loads(entry.result)
+            return False
+        while not self.take_part(op, partial(perform, self._meet(op, value, self.timeout, None)), mark, site):
+            pass
+        return True
+
+    def take_part(
+        self,
+        op: CollectiveOp,
+        perform: Callable[[], object],
+        mark: Callable[[], Mark],
+        site: int | None = None,
+    ) -> bool:
+        """Does this trainer's part in such an op, once it is chosen. Returns whether no loss broke it off."""
+        recovery, failure = self.context.recovery, None
+        if not recovery.enabled:
+            perform()
+            return True
+        try:
+            with recovery.op():
+                try:
+                    perform()
+                except Exception as error:
+                    if isinstance(error, JobError) or self.context.failure is not None:
+                        raise
+                    failure = error
+                note = Note(site, mark())
+                self._meet(_end_of(op), failure and pickle.dumps(failure), self._stage_timeout, note)
+        except ViewChanged as news:
+            recovery.wait_out(news)
+            return False
+        if failure is not None:
+            raise failure
+        return True
 
     def attend(self, result: CollectiveResult) -> None:
         """Has the model that an op belongs to take part in it."""
@@ -83,12 +135,9 @@ class CoordinatorClient:
     def stage(
         self, kind: str, value: Any = None, reduce: Callable[[list[Any]], Any] = any, root: int | None = None
     ) -> Any:
-        """A collective within an op that all take part in.
-
-        It outlasts a call to a server, so that a late server is named and not the trainer that waits for it.
-        """
+        """A collective within an op that all take part in."""
         op = CollectiveOp(kind, self.model, inner=True, reduce=reduce, root=root)
-        return self.meet(op, value, self.timeout and self.timeout + 2 * GRACE_SECONDS)
+        return self._meet(op, value, self._stage_timeout, None)
 
     def each(self, kind: str, work: Callable[[], object]) -> None:
         """Within an op that all take part in: runs `work` everywhere, and raises the first error on all."""
@@ -110,8 +159,40 @@ class CoordinatorClient:
 
     def give_up(self, error: BaseException) -> None:
         """Fails the job, unless this trainer is alone and no process is at fault."""
+        if isinstance(error, ViewChanged):
+            return
         if not self.context.stopped and (self.trainers > 1 or isinstance(error, JobError)):
             self.context.abandon(error)
+
+    @property
+    def _stage_timeout(self) -> float | None:
+        """It outlasts a call to a server, so that a late server is named, not a trainer that waits for it."""
+        return self.timeout and self.timeout + 2 * GRACE_SECONDS
+
+    def _replayed(self, op: CollectiveOp) -> tuple[int | None, Entry | None]:
+        """The site of the present call, and its entry if this trainer's predecessor has finished it."""
+        if unfinished.step is not None:
+            unfinished.step()
+        site = self.context.recovery.site()
+        return site, self.context.recovery.replayed(site, op)
+
+    def _meet(self, op: CollectiveOp, value: Any, timeout: float | None, note: Note | None) -> Any:
+        while (answer := self._persist(timeout, Coordinator.collective, op, value, note)).op != op:
+            self.attend(answer)
+        return answer.value
+
+    def _persist(
+        self, timeout: float | None, method: Callable[..., Future[Answer]], *args: Any
+    ) -> CollectiveResult:
+        """Asks again whenever the view changes."""
+        while True:
+            try:
+                answer = self._ask(timeout, method, *args)
+            except ViewChanged as news:
+                self.context.recovery.wait_out(news)
+            else:
+                assert isinstance(answer, CollectiveResult)
+                return answer
 
     def _share(self, kind: str, work: Callable[[], Any], returns: bool) -> Any:
         result: Any
@@ -131,7 +212,11 @@ class CoordinatorClient:
         return result
 
     def _ask(
-        self, timeout: float | None, method: Callable[..., Future[Answer]], *args: Any
+        self,
+        timeout: float | None,
+        method: Callable[..., Future[Answer]],
+        *args: Any,
+        epoch: int | None = None,
     ) -> CollectiveResult | RuleWanted:
         context = self.context
         if unfinished.step is not None:
@@ -140,13 +225,28 @@ class CoordinatorClient:
             context.check()
         while context.dropped:
             context.coordinator.call(timeout, Coordinator.release, context.dropped.popleft(), self.rank)
-        request = RequestId(self.model, self.rank, next(self._sequence))
+        epoch = context.recovery.view.epoch if epoch is None else epoch
+        request = RequestId(self.model, self.rank, next(self._sequence), epoch, self._address)
         overdue = partial(Coordinator.overdue, request=request, timeout=timeout)
-        try:
-            return context.coordinator.ask(timeout, overdue, method, request, *args)
-        except BaseException as error:
-            self.give_up(error)  # Our arrival may stand at the barrier, so we cannot come again.
-            raise
+        if (
+            context.settings.copies > 1
+        ):  # Another trainer may be waiting for a server that is about to be lost.
+            timeout = timeout and timeout + 2 * GRACE_SECONDS
+        while True:
+            try:
+                return context.coordinator.ask(timeout, overdue, method, request, *args)
+            except BaseException as error:
+                if isinstance(error, ViewChanged) and error.epoch < 0:  # A replacement is on its way.
+                    continue
+                self.give_up(error)  # Our arrival may stand at the barrier, so we cannot come again.
+                raise
+
+
+def _end_of(op: CollectiveOp) -> CollectiveOp:
+    """The last stage of an op, whose result is its error. Once that is over, the op will not begin again."""
+    return CollectiveOp(
+        f"the end of {op.kind}", op.model, inner=True, reduce=first_given, overwrites=op.overwrites
+    )
 
 
 def first_given(values: list[Any]) -> Any:

@@ -85,6 +85,11 @@ class CommitLog:
     def head(self, summary: StepSummary | None = None, pending: CollectiveOp | None = None) -> Committed:
         return Committed(self._version, self._step_count, self._changed, self._tables, summary, pending)
 
+    def whole_head(self) -> Committed:
+        """The head with all of the state, for a trainer that has seen none of it."""
+        state = {**dict(enumerate(self._start)), **self._changed}
+        return Committed(self._version, self._step_count, state, self._tables)
+
     def _new_state(self, reports: Sequence[StepReport], shares: Sequence[float]) -> State:
         state = {}
         for number in {number for report in reports for number in report.state}:

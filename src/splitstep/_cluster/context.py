@@ -10,18 +10,21 @@ import itertools
 import os
 import signal
 import sys
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+from splitstep._cluster import report
 from splitstep._cluster.client import CoordinatorClient
 from splitstep._cluster.coordinator import Coordinator
-from splitstep._cluster.errors import JobError, failed
+from splitstep._cluster.errors import JobError, ViewChanged, failed, lost
 from splitstep._cluster.mailbox import Mailbox
 from splitstep._cluster.monitor import Monitor
-from splitstep._cluster.settings import COORDINATOR, Settings, server_name, trainer_name
+from splitstep._cluster.recovery import Recovery
+from splitstep._cluster.settings import COORDINATOR, Settings, name_at, trainer_name
 from splitstep._cluster.stubs import GRACE_SECONDS, Stub
 from splitstep._cluster.transport import Request, RpcTransport, Transport
 from splitstep._spec.messages import CollectiveOp, CollectiveResult, Commit
@@ -49,7 +52,7 @@ class ProcessContext:
     """This process's place in one job.
 
     Attributes:
-        services: What other processes may call here. A server's shard is under its model's number.
+        services: What other processes may call here. A server's shards are under (model, shard).
         participants: By model number, the Trainers that are open.
         pinned: Those of them that other trainers may need, even if this script lets go of them.
         handlers: What this trainer does when another asks for an urgent op that belongs to no model.
@@ -67,12 +70,15 @@ class ProcessContext:
         self.handlers: dict[CollectiveOp, Callable[[], None]] = {}
         self.model_numbers = itertools.count()
         self.dropped: deque[int] = deque()
+        self.epoch = 0  # The latest that a trainer has called this process under.
         self._transport: Transport | None = None
+        self._fencing = threading.Lock()
         self._monitors: list[weakref.ref[Monitor]] = []
         home = COORDINATOR if settings.has_coordinator else trainer_name(0)
         if settings.name == home:
-            self.services[Coordinator] = Coordinator(settings.trainers, _Outbox(self))
+            self.services[Coordinator] = Coordinator(settings, _Outbox(self))
         self.coordinator: Stub[Coordinator] = Stub(self, home, Coordinator)
+        self.recovery = Recovery(self)
         self.client = CoordinatorClient(self, None, None)
         self.mailbox = self.services[Mailbox] = Mailbox(self)
 
@@ -83,10 +89,27 @@ class ProcessContext:
         return self._transport
 
     def serve(self, request: Request) -> Any:
+        """Runs another process's call, unless that is lost or has made it under an outdated view."""
+        if request.sender:
+            if (coordinator := self.services.get(Coordinator)) is not None:
+                if request.sender in coordinator.members.lost:
+                    raise JobError(
+                        f"The job has given up on {name_at(request.sender)}.", name_at(request.sender)
+                    )
+            elif request.epoch is not None:
+                if request.epoch < self.epoch:
+                    raise ViewChanged(request.epoch)
+                self.fence(request.epoch)
         return request.method(self.services[request.key], *request.args)
 
-    def withdraw(self, key: Hashable) -> None:
-        self.services.pop(key, None)
+    def fence(self, epoch: int) -> None:
+        """Refuses from now on the calls that trainers have made before this epoch."""
+        with self._fencing:
+            self.epoch = max(self.epoch, epoch)
+
+    def drop(self, model: int) -> None:
+        for shard in range(self.settings.servers):
+            self.services.pop((model, shard), None)
 
     def gather(self, label: str, value: Any, timeout: float | None) -> list[Any]:
         """Every trainer's value, in order; `None` for one that is idle."""
@@ -128,8 +151,12 @@ class ProcessContext:
             with contextlib.suppress(RuntimeError):  # If it is out of reach, the others find that out too.
                 self.coordinator.call(GRACE_SECONDS, Coordinator.fail, self._as_job_error(error))
 
-    def on_lost(self, error: JobError) -> JobError:
-        self.fail(error)
+    def on_lost(self, address: str) -> JobError:
+        if self.settings.replaceable and address != COORDINATOR:
+            if (coordinator := self.services.get(Coordinator)) is not None:
+                coordinator.lose(address)
+            return ViewChanged(lost=address)
+        self.fail(error := lost(address))
         return self.failure if isinstance(self.failure, JobError) else error
 
     @contextlib.contextmanager
@@ -143,10 +170,14 @@ class ProcessContext:
         try:
             if self.settings.processes > 1:
                 self._transport = connect(self.settings, self)
+            if self.settings.replaceable and self.settings.role == "trainer":
+                self.recovery.enter()
             yield
             if self.settings.role == "trainer":
                 self.finish()
-        except BaseException:
+        except BaseException as error:
+            if self.settings.replaceable and self._transport is not None and not self.stopped:
+                self.abandon(error)  # Or the others would take it for a loss, and wait for a replacement.
             self._leave(graceful=self.stopped and self.failure is None)
             raise
         # The others wait here for the trainers. A trainer whose job has failed must not wait for anyone.
@@ -165,6 +196,11 @@ class ProcessContext:
         if not graceful:
             self.fail(JobError(f"{self.settings.name} failed, and the job with it.", self.settings.name))
         try:
+            if graceful and self.settings.replaceable:
+                try:
+                    self.recovery.leave()
+                except JobError as error:
+                    self.fail(error)
             if self._transport is not None:
                 self._transport.close(graceful)
         finally:
@@ -181,24 +217,24 @@ class _Outbox:
     def __init__(self, context: ProcessContext) -> None:
         self._context = context
 
-    def commit(self, server: int, model: int, commit: Commit) -> None:
-        self._context.transport.send(server_name(server), Request(model, _commit, (commit,)), None)
+    def commit(self, address: str, model: int, shard: int, commit: Commit) -> None:
+        with contextlib.suppress(ViewChanged):
+            self._context.transport.send(address, Request((model, shard), _commit, (commit,)), None)
 
-    def drop(self, server: int, model: int) -> None:
-        self._tell(server_name(server), ProcessContext.withdraw, model)
+    def drop(self, address: str, model: int) -> None:
+        self._tell(address, ProcessContext.drop, model)
 
-    def fail(self, error: JobError) -> None:
-        settings = self._context.settings
-        if settings.has_coordinator:
-            for name in [
-                *map(trainer_name, range(settings.trainers)),
-                *map(server_name, range(settings.servers)),
-            ]:
-                self._tell(name, ProcessContext.fail, error)
+    def fail(self, address: str, error: JobError) -> None:
+        if self._context.settings.has_coordinator:
+            self._tell(address, ProcessContext.fail, error)
 
-    def _tell(self, process: str, method: Callable[..., None], argument: Any) -> None:
+    def announce(self, news: str, address: str) -> None:
+        name, _, incarnation = address.partition(":")
+        report.send(news, {"process": name, "incarnation": int(incarnation or 0)})
+
+    def _tell(self, address: str, method: Callable[..., None], argument: Any) -> None:
         with contextlib.suppress(RuntimeError):  # It may have left, or never have joined.
-            self._context.transport.send(process, Request(ProcessContext, method, (argument,)), GRACE_SECONDS)
+            self._context.transport.send(address, Request(ProcessContext, method, (argument,)), GRACE_SECONDS)
 
 
 def _commit(shard: Any, commit: Commit) -> None:

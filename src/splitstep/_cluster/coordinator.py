@@ -6,11 +6,9 @@ repeated gets the same answer. A failure is given as a value, so that it reaches
 of the coordinator's.
 """
 
-import contextlib
+import math
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -18,9 +16,13 @@ from typing import Any, NamedTuple, Protocol
 from splitstep._cluster.agreement import disagreement
 from splitstep._cluster.barrier import Barrier
 from splitstep._cluster.commits import CommitLog, CommitPolicy, StartingPoint
-from splitstep._cluster.errors import JobError, late
+from splitstep._cluster.errors import JobError, ViewChanged, late, orphaned, out_of_step
+from splitstep._cluster.journal import Journal, Note
+from splitstep._cluster.membership import ClusterView, Membership
 from splitstep._cluster.reductions import Reductions, Totals
-from splitstep._cluster.settings import server_name, trainer_name
+from splitstep._cluster.settings import Settings, name_at, server_name, trainer_name
+from splitstep._cluster.transactions import Transactions
+from splitstep._cluster.transport import JOIN_SECONDS
 from splitstep._spec.messages import (
     CollectiveOp,
     CollectiveResult,
@@ -36,21 +38,34 @@ Answer = CollectiveResult | RuleWanted | JobError
 
 
 class RequestId(NamedTuple):
-    """The name of a request. A trainer numbers them in increasing order, for each model apart."""
+    """The name of a request. A rank's sequence rises, for each model apart, also across replacements."""
 
     model: int | None
     rank: int
     sequence: int
+    epoch: int = 0
+    sender: str = ""
+
+
+class Welcome(NamedTuple):
+    """What a process is told as it enters a job in which processes can be replaced."""
+
+    view: ClusterView
+    journal: Journal
+    to_copy: dict[int, int] | None = None  # For a server that must copy its shards: each model's version.
 
 
 class Outbox(Protocol):
-    """What the coordinator tells other processes unasked. None of it waits for an answer."""
+    """What the coordinator tells others unasked. None of it waits for an answer."""
 
-    def commit(self, server: int, model: int, commit: Commit) -> None: ...
+    def commit(self, address: str, model: int, shard: int, commit: Commit) -> None: ...
 
-    def drop(self, server: int, model: int) -> None: ...
+    def drop(self, address: str, model: int) -> None: ...
 
-    def fail(self, error: JobError) -> None: ...
+    def fail(self, address: str, error: JobError) -> None: ...
+
+    def announce(self, news: str, address: str) -> None:
+        """Tells the launcher that a process is "lost", or that the job has "recovered" with this one."""
 
 
 @dataclass
@@ -59,6 +74,7 @@ class _Model:
     reductions: Reductions
     step: CollectiveOp
     released: set[int] = field(default_factory=set)
+    all_stepped: bool = False  # Whether no trainer was in `join` at the last synchronous step.
     failure: JobError | None = None
     # The asynchronous trainers that are too far ahead to be answered yet, with their last commit.
     held: dict[int, tuple[Future[Answer], StepSummary | None]] = field(default_factory=dict)
@@ -67,20 +83,26 @@ class _Model:
 class Coordinator:
     """The service that the trainers report to. Any thread may call it."""
 
-    def __init__(self, trainers: int, outbox: Outbox) -> None:
-        self._trainers = trainers
+    def __init__(self, settings: Settings, outbox: Outbox) -> None:
+        self.members = Membership(settings)
+        self._trainers = settings.trainers
+        self._replaceable = settings.replaceable
         self._outbox = outbox
-        self._barrier = Barrier(trainers)
+        self._barrier = Barrier(settings.trainers)
         self._models: dict[int, _Model] = {}
         self._latest: dict[tuple[int | None, int], tuple[int, Future[Answer]]] = {}  # By model and rank.
-        self._arrived: dict[int, Future[Answer]] = {}
+        self._arrived: dict[int, tuple[Future[Answer], Note | None]] = {}
         self._failure: JobError | None = None
-        self._lock = threading.Lock()
-        self._effects: list[Callable[[], object]] = []
+        self._transaction = Transactions()
+        self._journals = [Journal() for _ in range(settings.trainers)]
+        self._torn: set[int | None] = set()  # The models whose values an op has begun to overwrite.
+        self._waited: dict[int, float] = {}  # By rank: the seconds since a loss for which it has waited.
+        self._view_waits: list[tuple[int, Future[ClusterView | JobError]]] = []
+        self._end: Future[JobError | None] = Future()
 
     def begin(self, model: int, policy: CommitPolicy, start: StartingPoint) -> None:
         """Takes note of a new model, or of one that has been restored."""
-        with self._transaction():
+        with self._transaction:
             if model not in self._models:
                 # Shards apply commits in order, and each trainer has at most one that some have yet to.
                 reductions = Reductions(kept_versions=2 * self._trainers)
@@ -88,69 +110,96 @@ class Coordinator:
                 self._models[model] = _Model(log, reductions, CollectiveOp("step", model))
             self._models[model].log.restart_from(start)
 
-    def report(self, request: RequestId, report: StepReport | None) -> Future[Answer]:
+    def report(
+        self, request: RequestId, report: StepReport | None, note: Note | None = None
+    ) -> Future[Answer]:
         """Takes one trainer's step. The answer to the op "step" is a `Committed`."""
-        with self._transaction():
+        with self._transaction:
             answer, new = self._admit(request)
             if new and request.model is not None:
                 model = self._models[request.model]
-                if model.log.policy.staleness == 0:
-                    self._arrive(request.rank, model.step, report, answer)
+                if request.model in self._torn:
+                    self._fail(out_of_step(trainer_name(request.rank), "it skips a restore that broke off."))
+                elif model.log.policy.staleness == 0:
+                    self._arrive(request.rank, model.step, report, answer, note)
                 elif report is not None and model.log.lacks_rule(report):
-                    self._answer(answer, RuleWanted())
+                    self._transaction.settle(answer, RuleWanted())
                 else:
                     summary = None if report is None else self._commit(request.model, [report])
                     model.held[request.rank] = answer, summary
+                    if note is not None:
+                        self._take_note(request.rank, note, model.step, model.log.head(summary))
                     self._barrier.count_step(request.model, request.rank)
                     self._release_held()
             return answer
 
     def poll(self, request: RequestId) -> Future[Answer]:
         """Answers as for an asynchronous step, without counting one."""
-        with self._transaction():
+        with self._transaction:
             answer, new = self._admit(request)
             if new and request.model is not None:
                 self._models[request.model].held[request.rank] = answer, None
                 self._release_held()
             return answer
 
-    def collective(self, request: RequestId, op: CollectiveOp, value: Any) -> Future[Answer]:
+    def collective(
+        self, request: RequestId, op: CollectiveOp, value: Any, note: Note | None = None
+    ) -> Future[Answer]:
         """Takes a trainer's arrival at the barrier. The answer may be for another op."""
-        with self._transaction():
+        with self._transaction:
             answer, new = self._admit(request)
             if new:
-                self._arrive(request.rank, op, value, answer)
+                self._arrive(request.rank, op, value, answer, note)
             return answer
 
     def overdue(self, request: RequestId, timeout: float | None) -> Future[Answer]:
-        """Fails the job, naming who is late, unless the request has just been answered."""
-        with self._transaction():
+        """Gives up on those who are late, unless the request has just been answered.
+
+        They are lost if they can be replaced. Otherwise the job fails, with their names.
+        """
+        with self._transaction:
             answer, _ = self._admit(request)
-            if request.rank in self._arrived:
-                late_ranks, what = self._barrier.absent(), self._barrier.op_of(request.rank)
-            elif request.model in self._models and request.rank in self._models[request.model].held:
-                steps, what = self._barrier.stepping(request.model), self._models[request.model].step
+            rank, members = request.rank, self.members
+            if rank in self._arrived:
+                late_ranks, what = self._barrier.absent(), self._barrier.op_of(rank)
+            elif request.model in self._models and rank in self._models[request.model].held:
+                steps = self._barrier.stepping(request.model, members.returning)
                 late_ranks = [rank for rank, count in steps.items() if count == min(steps.values())]
+                what = self._models[request.model].step
             else:
                 return answer
-            self._fail(late(list(map(trainer_name, late_ranks)), str(what), timeout))
+            names = list(map(trainer_name, late_ranks))
+            if self._replaceable and (
+                members.returning or len(members.addresses.keys() & names) < len(names)
+            ):
+                # Starting takes longer than a step, so this one is to ask again.
+                self._waited[rank] = self._waited.get(rank, 0) + (timeout or math.inf)
+                if self._waited[rank] < JOIN_SECONDS:
+                    again: Future[Answer] = Future()
+                    again.set_result(ViewChanged())
+                    return again
+            elif self._replaceable:
+                for name in names:
+                    self._lose(members.addresses[name])
+                return answer
+            self._fail(late(names, str(what), timeout))
             return answer
 
     def status(self, model: int) -> Committed:
-        with self._transaction():
+        with self._transaction:
             return self._models[model].log.head()
 
     def reduce(self, model: int, partials: Partials) -> Future[Totals]:
         """Takes one shard's partials, and answers with the totals over all the shards."""
-        with self._transaction():
+        with self._transaction:
             answer, totals = self._models[model].reductions.post(partials)
             if (result := self._failure or self._models[model].failure or totals) is not None:
-                self._answer(answer, result)
+                self._transaction.settle(answer, result)
             return answer
 
     def reduce_overdue(self, model: int, partials: Partials, timeout: float | None) -> Future[Totals]:
         """Ends a reduction with an error that names who is late, unless it has just been answered."""
-        with self._transaction():
+        with self._transaction:
             servers, absent = (
                 self._models[model].log.policy.servers,
                 self._models[model].reductions.absent(partials),
@@ -161,38 +210,88 @@ class Coordinator:
 
     def fail_update(self, model: int, error: JobError) -> None:
         """Passes the error of a shard that cannot finish a commit on to the shards that wait for it."""
-        with self._transaction():
+        with self._transaction:
             found = self._models[model]
             found.failure = found.failure or error
             for answer in found.reductions.unanswered():
-                self._answer(answer, found.failure)
+                self._transaction.settle(answer, found.failure)
 
     def release(self, model: int, rank: int) -> None:
         """Frees a model, here and on the servers, once every trainer has dropped it."""
-        with self._transaction():
+        with self._transaction:
             self._latest[model, rank] = sys.maxsize, Future()  # Whatever comes now is a repeat.
             if (found := self._models.get(model)) is not None:
                 found.released.add(rank)
                 if len(found.released) == self._trainers:
                     del self._models[model]
-                    servers = range(found.log.policy.servers)
-                    self._effects += [partial(self._outbox.drop, server, model) for server in servers]
+                    for address in filter(None, self.members.view.servers):
+                        self._transaction.then(partial(self._outbox.drop, address, model))
 
     def fail(self, error: JobError) -> None:
         """Fails the job. The first failure answers every request from then on."""
-        with self._transaction():
+        with self._transaction:
             self._fail(error)
 
-    @contextlib.contextmanager
-    def _transaction(self) -> Iterator[None]:
-        """Changes the state under the lock, and sends what that calls for after releasing it."""
-        with self._lock:
-            try:
-                yield
-            finally:
-                effects, self._effects = self._effects, []
-        for effect in effects:
-            effect()
+    def enter(self, address: str) -> Future[Welcome | JobError]:
+        """Admits a process. One that had its name before is lost, if that was not known yet."""
+        answer: Future[Welcome | JobError] = Future()
+        with self._transaction:
+            if (predecessor := self.members.addresses.get(name_at(address))) is not None:
+                self._lose(predecessor)
+            rank, to_copy = self.members.rank_at(address), None
+            if self.members.enter(address):
+                to_copy = {number: model.log.head().version for number, model in self._models.items()}
+            elif rank is None and address != name_at(address):
+                self._transaction.then(partial(self._outbox.announce, "recovered", address))
+            if rank is None:
+                self._view_changed()
+            journal = Journal() if rank is None else self._journals[rank].copy()
+            self._transaction.settle(answer, self._failure or Welcome(self.members.view, journal, to_copy))
+        return answer
+
+    def attach(self, model: int, rank: int) -> Committed:
+        """Where a running model stands, for a replacement."""
+        with self._transaction:
+            if model not in self._models:
+                raise out_of_step(trainer_name(rank), f"the job has freed the script's Trainer {model}.")
+            return self._models[model].log.whole_head()
+
+    def peek(self) -> ClusterView:
+        """The servers as they are now, settled or not."""
+        return self.members.view
+
+    def copied(self, address: str) -> None:
+        """Has a new server hold the shards that it has copied."""
+        with self._transaction:
+            if address not in self.members.lost:
+                self.members.copied(address)
+                self._view_changed()
+                self._transaction.then(partial(self._outbox.announce, "recovered", address))
+
+    def lose(self, address: str) -> None:
+        with self._transaction:
+            self._lose(address)
+
+    def await_view(self, after: int, lost: str | None) -> Future[ClusterView | JobError]:
+        """Answers with the first settled view past that epoch, once `lost` is."""
+        answer: Future[ClusterView | JobError] = Future()
+        with self._transaction:
+            if lost is not None:
+                self._lose(lost)
+            self._view_waits.append((after, answer))
+            self._release_view_waits()
+        return answer
+
+    def leave(self, rank: int) -> None:
+        """Takes note that a trainer's script has ended, and all that follows it."""
+        with self._transaction:
+            self.members.leave(rank)
+            self._back_in_step(rank)
+            if self.members.over:
+                self._transaction.settle(self._end, None)
+
+    def await_end(self) -> Future[JobError | None]:
+        return self._end
 
     def _admit(self, request: RequestId) -> tuple[Future[Answer], bool]:
         """The future of a request's answer, and whether the request is yet to be acted on."""
@@ -200,19 +299,32 @@ class Coordinator:
         if answer is not None and request.sequence <= sequence:
             return answer, False  # Nobody waits for the answer to an older one.
         answer = Future()
+        if request.sender in self.members.lost:
+            return answer, False
         self._latest[request[:2]] = request.sequence, answer
-        if self._failure is not None:
-            self._answer(answer, self._failure)
-        return answer, self._failure is None
+        stale = request.epoch != self.members.view.epoch
+        if self._failure is not None or stale:
+            self._transaction.settle(answer, self._failure or ViewChanged(request.epoch))
+        return answer, self._failure is None and not stale
 
-    def _arrive(self, rank: int, op: CollectiveOp, value: Any, answer: Future[Answer]) -> None:
+    def _arrive(
+        self, rank: int, op: CollectiveOp, value: Any, answer: Future[Answer], note: Note | None
+    ) -> None:
         try:
             full = self._barrier.arrive(rank, op, value)
         except JobError as error:
-            self._fail(error)
+            returning = min(self.members.returning, default=None)
+            self._fail(error if returning is None else out_of_step(trainer_name(returning), str(error)))
             return
-        self._arrived[rank] = answer
+        self._arrived[rank] = answer, note
+        if op.kind == "join":
+            self._journals[rank].upcoming = "join"
+        if note is not None and note.site is not None and self._journals[rank].forget(note.site, op):
+            for journal in self._journals:  # The call is in a loop, so its first result is out of date.
+                journal.forget(note.site, op)
         if full is None:
+            if self._replaceable and any(map(self.members.has_left, self._barrier.absent())):
+                self._fail(out_of_step(trainer_name(rank), f"it is in {op}, and they have finished."))
             self._release_held()
             return
         op, values = full
@@ -221,25 +333,32 @@ class Coordinator:
             if difference := disagreement({rank: report.update.facts for rank, report in reports.items()}):
                 self._fail(JobError(f"The trainers do not make the same step: {difference}"))
                 return
+            if self._replaceable and (doubted := self._doubted(model)) is not None:
+                self._fail(out_of_step(trainer_name(doubted), "it may have skipped a join, or repeated one."))
+                return
             if reports and model.log.lacks_rule(reports[first := min(reports)]):
                 self._barrier.withdraw(first)
-                self._answer(self._arrived.pop(first), RuleWanted())
+                self._transaction.settle(self._arrived.pop(first)[0], RuleWanted())
                 return
             result = model.log.head(self._commit(op.model, list(reports.values())) if reports else None)
+            model.all_stepped = not self._barrier.joined()
         else:
             result = op.reduce(values)
-        self._barrier.open(op)
+        if op.overwrites and self._replaceable:
+            (self._torn.discard if op.inner else self._torn.add)(op.model)
         for rank in range(self._trainers):
-            self._answer(
-                self._arrived.pop(rank), CollectiveResult(op, result if op.root in (None, rank) else None)
-            )
+            answer, note = self._arrived.pop(rank)
+            own = result if op.root in (None, rank) else None
+            if self._replaceable:
+                self._take_note(rank, note if self._barrier.op_of(rank) == op else None, op, own)
+            self._transaction.settle(answer, CollectiveResult(op, own))
+        self._barrier.open(op)
 
     def _commit(self, model: int, reports: list[StepReport]) -> StepSummary:
-        log = self._models[model].log
+        log, view = self._models[model].log, self.members.view
         commit, summary = log.commit(reports)
-        self._effects += [
-            partial(self._outbox.commit, server, model, commit) for server in range(log.policy.servers)
-        ]
+        for shard, address in view.placements if log.policy.servers else ():
+            self._transaction.then(partial(self._outbox.commit, address, model, shard, commit))
         return summary
 
     def _release_held(self) -> None:
@@ -249,30 +368,76 @@ class Coordinator:
                 continue
             ready, bound = list(model.held), model.log.policy.staleness
             if bound is not None:
-                steps = self._barrier.stepping(number)
+                steps = self._barrier.stepping(number, self.members.returning)
                 limit = min(steps.values(), default=0) + bound
                 ready = [rank for rank in ready if steps.get(rank, 0) <= limit]
             for rank in ready:
                 answer, summary = model.held.pop(rank)
-                self._answer(
-                    answer, CollectiveResult(model.step, model.log.head(summary, self._barrier.urgent()))
-                )
+                committed = model.log.head(summary, self._barrier.urgent())
+                self._transaction.settle(answer, CollectiveResult(model.step, committed))
+
+    def _take_note(self, rank: int, note: Note | None, op: CollectiveOp, result: Any) -> None:
+        self._back_in_step(rank)
+        if note is not None:
+            self._journals[rank].write(note, op, result)
+
+    def _doubted(self, model: _Model) -> int | None:
+        """A replacement that may be making a step which the lost trainer would not, or leaving one out."""
+        joined = self._barrier.joined()
+        ranks = {rank for rank, (_, note) in self._arrived.items() if note is not None and note.doubtful}
+        others_have_just_joined = model.all_stepped and joined and len(joined | ranks) == self._trainers
+        return min(ranks if others_have_just_joined else ranks & joined, default=None)
+
+    def _back_in_step(self, rank: int) -> None:
+        if rank in self.members.returning:
+            self.members.returning.remove(rank)
+            self._barrier.level(rank)
+            self._waited.clear()
+            address = self.members.addresses[trainer_name(rank)]
+            self._transaction.then(partial(self._outbox.announce, "recovered", address))
+
+    def _lose(self, address: str) -> None:
+        epoch = self.members.view.epoch
+        if self._failure is not None or not self.members.lose(address):
+            return
+        self._transaction.then(partial(self._outbox.announce, "lost", address))
+        self._waited.clear()
+        if (shard := self.members.orphan()) is not None:
+            self._fail(orphaned(shard))
+        elif self.members.view.epoch != epoch:
+            if (rank := self.members.rank_at(address)) is not None:
+                self._latest = {key: latest for key, latest in self._latest.items() if key[1] != rank}
+                for model in self._models.values():
+                    model.held.pop(rank, None)
+                    model.released.discard(rank)
+            self._view_changed()
+
+    def _view_changed(self) -> None:
+        """Breaks off all that is not committed."""
+        for rank, (answer, _) in self._arrived.items():
+            self._barrier.withdraw(rank)
+            self._transaction.settle(answer, ViewChanged(self.members.view.epoch - 1))
+        self._arrived.clear()
+        self._release_held()
+        self._release_view_waits()
+
+    def _release_view_waits(self) -> None:
+        view, waits, self._view_waits = self.members.view, self._view_waits, []
+        for after, answer in waits:
+            if self._failure is not None or (self.members.settled and view.epoch > after):
+                self._transaction.settle(answer, self._failure or view)
+            else:
+                self._view_waits.append((after, answer))
 
     def _fail(self, error: JobError) -> None:
         if self._failure is not None:
             return
         self._failure = error
-        waiting: list[Future[Any]] = [answer for _, answer in self._latest.values()]
+        waiting: list[Future[Any]] = [self._end, *(answer for _, answer in self._latest.values())]
         for model in self._models.values():
             waiting += model.reductions.unanswered()
         for answer in waiting:
-            self._answer(answer, error)
-        self._effects.append(partial(self._outbox.fail, error))
-
-    def _answer(self, answer: Future[Any], value: Any) -> None:
-        self._effects.append(partial(_settle, answer, value))
-
-
-def _settle(answer: Future[Any], value: Any) -> None:
-    with contextlib.suppress(InvalidStateError):  # The first answer stands.
-        answer.set_result(value)
+            self._transaction.settle(answer, error)
+        self._release_view_waits()
+        for address in self.members.addresses.values():
+            self._transaction.then(partial(self._outbox.fail, address, error))

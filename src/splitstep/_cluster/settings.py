@@ -14,6 +14,11 @@ def server_name(index: int) -> str:
     return f"server-{index}"
 
 
+def name_at(address: str) -> str:
+    """The name of the process that has this address."""
+    return address.partition(":")[0]
+
+
 @dataclass(frozen=True)
 class Settings:
     """The defaults describe plain `python`: one trainer and no sockets."""
@@ -35,6 +40,11 @@ class Settings:
         if self.role == COORDINATOR:
             return COORDINATOR
         return trainer_name(self.index) if self.role == "trainer" else server_name(self.index)
+
+    @property
+    def address(self) -> str:
+        """What others call this process by. No replacement has the address of a process before it."""
+        return f"{self.name}:{self.incarnation}" if self.incarnation else self.name
 
     @property
     def rank(self) -> int:

@@ -9,13 +9,14 @@ from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from splitstep._cluster.errors import JobError, lost
-from splitstep._cluster.settings import Settings
+from splitstep._cluster.errors import JobError
+from splitstep._cluster.settings import COORDINATOR, Settings
 
 if TYPE_CHECKING:  # A job of one process loads no RPC.
     from splitstep.rpc._agent import Agent
 
 JOIN_SECONDS = 600.0
+_LEAVE_SECONDS = 5.0
 
 
 class NoAnswerError(Exception):
@@ -28,6 +29,8 @@ class Request(NamedTuple):
     key: Hashable
     method: Callable[..., Any]
     args: tuple[Any, ...]
+    sender: str = ""  # Its address, where processes can be replaced.
+    epoch: int | None = None  # Of the view that a trainer has made it under.
 
 
 class Endpoint(Protocol):
@@ -35,7 +38,7 @@ class Endpoint(Protocol):
 
     def serve(self, request: Request) -> Any: ...
 
-    def on_lost(self, error: JobError) -> JobError:
+    def on_lost(self, address: str) -> JobError:
         """Hears that another process is lost. Returns the error for the calls that needed it."""
 
 
@@ -59,16 +62,18 @@ class RpcTransport:
         from splitstep.rpc._agent import start_agent
 
         self._endpoint = endpoint
+        self._open = settings.replaceable  # Whether the group admits newcomers.
         self.agent: Agent = start_agent(
-            settings.name,
-            settings.rank,
-            settings.processes,
+            settings.address,
+            settings.rank + settings.incarnation * settings.processes,
+            None if self._open else settings.processes,
             service=endpoint,
+            may_host=not self._open or settings.role == COORDINATOR,
             init_method=f"tcp://{settings.master}",
             secret=settings.secret,
             join_timeout=JOIN_SECONDS,
         )
-        self.agent.on_worker_lost(lambda error: endpoint.on_lost(lost(error.worker)))
+        self.agent.on_worker_lost(lambda error: endpoint.on_lost(error.worker))
 
     def call(self, process: str, request: Request, timeout: float | None) -> Any:
         with self._translated(process):
@@ -85,7 +90,11 @@ class RpcTransport:
         return wait
 
     def close(self, graceful: bool) -> None:
-        self.agent.shutdown(graceful=graceful)
+        if not self._open:
+            self.agent.shutdown(graceful=graceful)
+            return
+        with contextlib.suppress(TimeoutError):  # The job is over, so a frozen process holds nobody up.
+            self.agent.shutdown(graceful=graceful, timeout=_LEAVE_SECONDS)
 
     @contextlib.contextmanager
     def _translated(self, process: str) -> Iterator[None]:
@@ -94,15 +103,15 @@ class RpcTransport:
         except (RuntimeError, TimeoutError) as error:
             from splitstep.rpc import RpcTimeoutError, WorkerLostError
 
-            if isinstance(error, WorkerLostError):
-                raise self._endpoint.on_lost(lost(process)) from error
+            if isinstance(error, WorkerLostError) or process not in self.agent.group.directory:
+                raise self._endpoint.on_lost(process) from error
             if isinstance(error, RpcTimeoutError):
                 raise NoAnswerError from error
             raise
 
 
-def _serve(key: Hashable, method: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+def _serve(*request: Any) -> Any:
     from splitstep.rpc._agent import Deferred, current_agent
 
-    result = current_agent().service.serve(Request(key, method, args))
+    result = current_agent().service.serve(Request(*request))
     return Deferred(result) if isinstance(result, Future) else result

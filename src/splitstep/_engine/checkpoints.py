@@ -7,7 +7,7 @@ import contextlib
 import math
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from numbers import Real
@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, final
 
 from splitstep._checkpoint import CheckpointReader, Location, copy_extra, locate
 from splitstep._cluster.agreement import first_two_distinct
+from splitstep._cluster.journal import Mark, SeriesPosition
 from splitstep._cluster.settings import trainer_name
 from splitstep._engine import saving, signals
 from splitstep._engine.series import SeriesWriter
@@ -98,6 +99,8 @@ class CheckpointManager:
         self._writer: int | None = None  # The trainer that has the series' last snapshot.
         self._unsettled: int | None = None  # The version of a background save whose outcome is not known.
         self._abandon_after: int | None = None  # The step of a `restore`, until a save has followed it.
+        self._epoch = -1  # Of the cluster's view in which all the above is known to hold.
+        self._replaceable = engine.context.recovery.enabled
         if self._series:
             weakref.finalize(self, self._series.close)
 
@@ -111,7 +114,23 @@ class CheckpointManager:
             self._has_values = True
         else:
             start(engine)
-        self._due_from = self._due_from[0], monotonic()
+        self._due_from, self._epoch = (self._due_from[0], monotonic()), engine.context.recovery.view.epoch
+
+    def attach(self, extra: dict[str, Any], series: SeriesPosition) -> None:
+        """Stands for `open` in a replacement."""
+        self.extra.update(extra)
+        self.committed_extra, self._has_values = self.copy_extra(always=True), True
+        self.seed, self._abandon_after = series.seed, series.abandon_after
+        self._due_from = series.due_from, monotonic()
+
+    def mark(self, restored: bool = False) -> Mark:
+        """What a replacement must know of the op that has just been performed."""
+        series = SeriesPosition(self.seed, self._due_from[0], self._abandon_after)
+        return Mark(
+            self._engine.number, self._engine.position(self.committed_extra) if restored else None, series
+        )
+
+    def watch_signals(self) -> None:
         if self._series:
             signals.enlist(self._save_before_stop)
 
@@ -121,8 +140,8 @@ class CheckpointManager:
             self._series.close()
 
     def copy_extra(self, always: bool = False) -> dict[str, Any]:
-        """`extra` as a save would keep it. Unless `always`, only a Trainer with a series pays for that."""
-        if not (self._series or always):
+        """`extra` as a save would keep it. Unless `always`, only a Trainer that may need it pays for that."""
+        if not (self._series or self._replaceable or always):
             return self.committed_extra
         return {} if self.extra == {} else copy_extra(self.extra, self._client.rank)
 
@@ -131,7 +150,8 @@ class CheckpointManager:
         self._ask(CollectiveOp("save", self._client.model, reduce=first_two_distinct), locate(path))
 
     def restore(self, path: str | os.PathLike[str]) -> None:
-        self._ask(CollectiveOp("restore", self._client.model, reduce=first_two_distinct), locate(path))
+        op = CollectiveOp("restore", self._client.model, reduce=first_two_distinct, overwrites=True)
+        self._ask(op, locate(path))
 
     def after_step(self) -> None:
         """Makes the save that is due, if one is, and comes to those that other trainers are waiting in."""
@@ -146,7 +166,7 @@ class CheckpointManager:
 
     def save_last_steps(self) -> None:
         """At a clean close, when all trainers are idle: saves the series unless it is up to date."""
-        if self._series and self._version != self._saved_version:
+        if self._series and (self._replaceable or self._version != self._saved_version):
             self._ask(self._urgent("last checkpoint"))
 
     def obey_signal(self) -> None:
@@ -156,7 +176,9 @@ class CheckpointManager:
     def attend(self, result: CollectiveResult) -> None:
         """Takes part in another trainer's op. An error that did not fail the job is for those who asked."""
         try:
-            self._perform(result.op.kind, result.value)
+            self._client.take_part(
+                result.op, partial(self._perform, result.op.kind, result.value), self._mark(result.op)
+            )
         except Exception:
             self._engine.check()
             if result.op.kind == "stop":
@@ -180,16 +202,21 @@ class CheckpointManager:
         return CollectiveOp(kind, self._client.model, urgent=True, reduce=any)
 
     def _ask(self, op: CollectiveOp, path: Location | None = None) -> None:
+        client = self._client
         with self._engine.tracer.span("waiting", op.kind):
-            value = self._client.meet(op, path, self._client.timeout)
-        if op.model == self._client.model:
-            self._perform(op.kind, value)
-        else:
-            self._client.attend(CollectiveResult(op, value))
+            if op.model == client.model:
+                client.together(op, path, partial(self._perform, op.kind), self._mark(op))
+            else:
+                client.attend(CollectiveResult(op, client.meet(op, path, client.timeout)))
+
+    def _mark(self, op: CollectiveOp) -> Callable[[], Mark]:
+        return partial(self.mark, restored=op.overwrites)
 
     def _perform(self, kind: str, paths: list[tuple[int, Location]]) -> None:
         engine = self._engine
         with engine.tracer.span("transfer", kind):
+            if self._epoch != engine.context.recovery.view.epoch:
+                self._forget_saves()
             if kind == "checkpoint":
                 self._save_when_due()
             elif kind == "last checkpoint":
@@ -206,6 +233,13 @@ class CheckpointManager:
                     saving.save(engine, extra, self.seed, path)
             else:
                 self._restore(_one_path(kind, paths))
+
+    def _forget_saves(self) -> None:
+        """After a loss, which may have broken off a save: the next is made in full, and is not left out."""
+        self._epoch, self._saved_version = self._engine.context.recovery.view.epoch, -1
+        self._writer, self._unsettled, self._owed = None, None, False
+        if self._series:
+            self._client.each("checkpoint", self._series.wait_out_loss)
 
     def _restore(self, path: Location) -> None:
         engine = self._engine

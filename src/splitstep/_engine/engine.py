@@ -16,21 +16,24 @@ from typing import Any
 
 import numpy as np
 
-from splitstep._cluster.client import CoordinatorClient, first_given
+from splitstep._cluster.agreement import first_difference
+from splitstep._cluster.client import INCARNATION_SHIFT, CoordinatorClient, first_given
 from splitstep._cluster.commits import CommitPolicy, StartingPoint
 from splitstep._cluster.context import ProcessContext, finish_at_exit
 from splitstep._cluster.coordinator import Coordinator
+from splitstep._cluster.errors import ViewChanged
+from splitstep._cluster.journal import Mark, Note, Position, Upcoming
 from splitstep._cluster.tracer import Tracer
 from splitstep._cluster.transport import JOIN_SECONDS
 from splitstep._engine.checkpoints import CheckpointManager
 from splitstep._engine.frontend import Frontend, Options, StepResult
 from splitstep._engine.geo import GeoSGD
 from splitstep._engine.loop import Callback
-from splitstep._engine.progress import TrainingProgress
+from splitstep._engine.progress import TrainingProgress, warn_of_findings
 from splitstep._engine.replicas import ReplicaSum
 from splitstep._engine.shards import ShardGroup
 from splitstep._engine.signals import DeferredInterrupt
-from splitstep._engine.starting import agree
+from splitstep._engine.starting import agree, facts_of
 from splitstep._shard.shard import Shard
 from splitstep._spec.arrays import Array, Gradients, NDArray, Rows
 from splitstep._spec.layout import lay_out, place
@@ -48,7 +51,6 @@ from splitstep._spec.messages import (
 from splitstep._spec.model import ModelSpec
 from splitstep._spec.state import added, state_rules
 from splitstep._spec.strategies import Geo, Hybrid, Servers, is_synchronous
-from splitstep._spec.warning import warn
 from splitstep._tables.keyed.access import key_counts
 
 
@@ -64,6 +66,7 @@ class Engine:
         state: The arrays that the model carries from step to step but does not train.
         state_rules: How the trainers' new values of some of those arrays become one.
         callback: That of the `fit` in progress, if it has one.
+        upcoming: What that `fit` does after the present step.
         tables: The params that the job has used as tables so far.
         pending: An urgent op that another trainer is waiting in.
     """
@@ -80,6 +83,11 @@ class Engine:
         """`state` is by path. `facts` are the front end's own settings, on which all trainers must agree."""
         context.check()
         self.context, self.model, self.frontend, self.options = context, model, frontend, options
+        if context.recovery.enabled and not isinstance(options.strategy, Servers):
+            raise ValueError(
+                f"--max-replacements needs the Servers strategy, under which a trainer holds nothing that "
+                f"cannot be replaced, and this Trainer has {options.strategy}."
+            )
         rules = state_rules(options.combine_state, state)
         self.number = next(context.model_numbers)
         # Starting is no step: a table takes its time to fill, however short the steps are.
@@ -95,8 +103,9 @@ class Engine:
         self.tables: frozenset[int] = frozenset()
         self.pending: CollectiveOp | None = None
         self.callback: Callback | None = None
+        self.upcoming: Upcoming = None
         self._failure: BaseException | None = None
-        self._push_ids = itertools.count()
+        self._push_ids = itertools.count(context.settings.incarnation << INCARNATION_SHIFT)
         self._first_batch: int | None = None
         self._has_reported = False
         self._placed = not isinstance(options.strategy, Hybrid)
@@ -107,28 +116,47 @@ class Engine:
         self.state_paths = tuple(state)
         self.state_rules = rules if self.client.trainers > 1 else {}
         facts = {**facts, **{f"combine_state{self.state_paths[n]}": rule for n, rule in rules.items()}}
-        self.state = agree(self.client, model, state, options, facts)
+        self.state = list(state.values())
         self.layout = place(model, options.strategy, context.settings.servers)
-        self.geo: GeoSGD | None = None
-        if isinstance(options.strategy, Geo):
-            self.shards = ShardGroup(
-                self.client, self.tracer, lay_out(model, 0), options.timeout, len(model.arrays)
-            )
-            self.geo = GeoSGD(weakref.proxy(self), options.strategy.every)
-        else:
-            self.shards = ShardGroup(
-                self.client, self.tracer, self.layout, options.timeout, len(model.arrays)
-            )
+        every = options.strategy.every if isinstance(options.strategy, Geo) else 0
+        self.geo = GeoSGD(weakref.proxy(self), every) if every else None
+        layout = lay_out(model, 0) if self.geo else self.layout
+        self.shards = ShardGroup(self.client, self.tracer, layout, options.timeout, len(model.arrays))
         self.groups = (self.shards, self.geo.servers) if self.geo else (self.shards,)
         if model.keyed and self.shards.local is not None:
             self.progress.keyed = partial(key_counts, self.shards.local.store)
         self.checkpoints = CheckpointManager(weakref.proxy(self))
-        self.checkpoints.open()
+        op = CollectiveOp("Trainer()", self.number, reduce=first_difference)
+        facts = facts_of(model, state, options, facts) if self.client.trainers > 1 else {}
+        if not self.client.together(op, facts, self._open, partial(self.checkpoints.mark, restored=True)):
+            self._attach()
+        self.checkpoints.watch_signals()
         self.client.timeout = options.timeout
         context.participants[self.number] = self
         finish_at_exit()
         if self.client.trainers > 1:
             context.pinned.add(self)
+
+    def _open(self, difference: str | None) -> None:
+        self.state = agree(self.client, difference, self.state)
+        self.groups[-1].open()
+        self.checkpoints.open()
+
+    def _attach(self) -> None:
+        """In a replacement, takes up the running job where the lost trainer stood."""
+        client, past = self.client, self.context.recovery.past
+        self._adopt(
+            self.context.coordinator.call(client.timeout, Coordinator.attach, self.number, client.rank)
+        )
+        position, self._has_reported = past.positions[self.number], True
+        self.own_steps = self.step_count if self.synchronous else position.own_steps
+        self.checkpoints.attach(position.extra, past.series[self.number])
+        self.frontend.attach(self, position.frontend)
+
+    def position(self, extra: dict[str, Any], steps_ahead: int = 0) -> Position:
+        """What a replacement would go on from."""
+        callback = self.callback.position if self.callback else None
+        return Position(extra, self.own_steps + steps_ahead, self.frontend.position(), callback)
 
     def step(self, result: StepResult | None, extra: dict[str, Any]) -> NDArray | None:
         """Commits this trainer's step. `result` is `None` if its batch had no weight.
@@ -151,11 +179,27 @@ class Engine:
             if self.geo is not None:
                 loss = self.geo.step(result, gradients[0] if gradients else {})
             else:
-                committed = self.report(self._push(result, gradients) if result else None)
+                committed = self._push_and_report(result, gradients, extra)
                 self._follow(committed, result, gradients.get(self.layout.local, {}) if gradients else {})
                 loss = None if committed.summary is None else committed.summary.loss
             self.checkpoints.committed_extra = extra
         return loss
+
+    def _push_and_report(
+        self, result: StepResult | None, gradients: Mapping[int, Gradients] | None, extra: dict[str, Any]
+    ) -> Committed:
+        """Does both again whenever a process is lost or replaced before the commit."""
+        recovery, note = self.context.recovery, None
+        if recovery.enabled:
+            mark = Mark(self.number, self.position(extra, 1), is_step=True, upcoming=self.upcoming)
+            note = recovery.note_step(mark, self.synchronous and self.client.trainers > 1)
+        while True:
+            try:
+                epoch = recovery.view.epoch
+                return self.report(self._push(result, gradients) if result else None, epoch, note)
+            except ViewChanged as news:
+                with self.tracer.span("waiting", "recovery"):
+                    recovery.wait_out(news)
 
     def _push(self, result: StepResult, gradients: Mapping[int, Gradients] | None) -> StepReport:
         """Sends the servers their gradients, and returns the report that asks for them to be committed."""
@@ -170,8 +214,8 @@ class Engine:
                     for s in range(self.layout.servers)
                 ]
             )
-            # Asynchronous trainers must not wait for a push that is stuck on its way. Others would anyway.
-            if not self.synchronous:
+            # Neither an asynchronous trainer nor a replacement may wait for a push that never comes.
+            if not self.synchronous or self.context.recovery.enabled:
                 self.shards.await_pushes()
         own = gradients.get(self.layout.local, {}) if gradients and self.client.trainers > 1 else {}
         replicated = {param: not isinstance(gradient, Rows) for param, gradient in own.items()}
@@ -181,13 +225,13 @@ class Engine:
         fields = result.weight, result.loss, result.update, state, increments, result.tables, replicated
         return StepReport(push_id, *fields, used=result.used)
 
-    def report(self, report: StepReport | None) -> Committed:
+    def report(self, report: StepReport | None, epoch: int = 0, note: Note | None = None) -> Committed:
         """Reports to the coordinator, first giving the servers the update's rule if they lack it."""
         if report is not None and not self._has_reported:
-            report, self._has_reported = dataclasses.replace(report, first_batch=self._first_batch), True
+            report = dataclasses.replace(report, first_batch=self._first_batch)
         while True:
             with self.tracer.span("waiting", "step"):
-                answer = self.client.report(report)
+                answer = self.client.report(report, epoch, note)
             if not isinstance(answer, RuleWanted):
                 break
             assert report is not None
@@ -198,17 +242,9 @@ class Engine:
                     update.key, [make(update, servers.layout, s) for s in range(servers.layout.servers)]
                 )
             report = dataclasses.replace(report, rule_installed=True)
-        if answer.summary and answer.summary.same_batches and not (self.synchronous and self.client.rank):
-            warn(
-                "Every trainer began with the same batch, so they may all be training on the same examples. "
-                "Give each its own part, as with splitstep.job().shard(batch)."
-            )
-        if answer.summary and answer.summary.unequal_state is not None and not self.client.rank:
-            warn(
-                f"state{self.state_paths[answer.summary.unequal_state]} differs between trainers, and only "
-                'the first one\'s value is kept. Give it a rule in combine_state, such as "sum" or "max".'
-            )
-        self.pending = answer.pending
+        if answer.summary is not None:
+            warn_of_findings(answer.summary, self.client.rank, self.synchronous, self.state_paths)
+        self.pending, self._has_reported = answer.pending, self._has_reported or report is not None
         return answer
 
     def _follow(self, committed: Committed, result: StepResult | None, own: Gradients) -> None:
@@ -216,13 +252,8 @@ class Engine:
         summary = committed.summary
         if summary is not None and self.shards.local is not None:
             if self.client.trainers > 1:
-                scale = (
-                    0.0
-                    if result is None
-                    else 1.0
-                    if self.options.sums
-                    else result.weight / summary.total_weight
-                )
+                share = 0.0 if result is None else result.weight / summary.total_weight
+                scale = 1.0 if result and self.options.sums else share
                 own = self._replicas.sum(self, own, summary.replicated, scale)
             self.update_local(self.shards.local, own, summary.update, committed.tables)
         self._adopt(committed)
@@ -246,11 +277,8 @@ class Engine:
         shard.commit(Commit(shard.version + 1, [(push.id, 1.0)], update, tables))
 
     def _adopt(self, committed: Committed) -> None:
-        self.shards.version, self.step_count, self.tables = (
-            committed.version,
-            committed.step_count,
-            committed.tables,
-        )
+        self.shards.version = committed.version
+        self.step_count, self.tables = committed.step_count, committed.tables
         if committed.state:
             self.state = [committed.state.get(number, array) for number, array in enumerate(self.state)]
 
@@ -401,6 +429,8 @@ class Engine:
         with DeferredInterrupt(defer_interrupt):
             try:
                 yield
+            except ViewChanged:  # The op that this is a part of begins again.
+                raise
             except BaseException as error:
                 self._failure = self._failure or error
                 self.client.give_up(error)

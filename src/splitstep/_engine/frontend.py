@@ -42,6 +42,14 @@ class CheckpointHooks(Protocol):
         """JSON that is saved for each trainer."""
         return {}
 
+    def position(self) -> Any:
+        """Plain data that goes with each report, if this trainer can be replaced."""
+        return None
+
+    def attach(self, engine: "Engine", position: Any) -> None:
+        """In a replacement, stands for the start values. `position` is that of the last committed report."""
+        return
+
     def snapshot(self, engine: "Engine") -> FrontendState:
         """Called on the one trainer that writes a save, before the engine's state is read."""
         return FrontendState()

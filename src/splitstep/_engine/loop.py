@@ -4,11 +4,13 @@ Both begin at a barrier if the trainers' views of the model may differ, so that 
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from splitstep._cluster.errors import JobError
+from splitstep._cluster.journal import CallbackPosition, Mark
 from splitstep._cluster.settings import trainer_name
 from splitstep._spec.arrays import NDArray, is_inexact
 from splitstep._spec.messages import CollectiveOp
@@ -34,7 +36,10 @@ def evaluate(engine: "Engine", results: Iterable[Results], sums: bool) -> Result
     `results` is lazy, and is drawn once the trainers have synchronized. An error in it is raised on all.
     """
     if not engine.synchronous:
-        _synchronize(engine, CollectiveOp("evaluate", reduce=any))
+        engine.hand_over()
+        with engine.tracer.span("waiting", "evaluate"):
+            engine.client.meet(CollectiveOp("evaluate", reduce=any), None, engine.client.timeout)
+        engine.catch_up()
     failure = None
     own: Results | str | None
     try:
@@ -67,34 +72,56 @@ class Callback:
         self._engine = engine
         self._every = every
         self._function = function
-        self._last_step = engine.step_count
+        self._op = CollectiveOp("callback", engine.number, reduce=any)
+        self.position = CallbackPosition(engine.context.recovery.site(), engine.step_count, None)
 
     def is_due(self, steps_ahead: int = 0) -> bool:
-        return (self._engine.step_count + steps_ahead) // self._every > self._last_step // self._every
+        return (self._engine.step_count + steps_ahead) // self._every > self.position.last_step // self._every
 
     def run(self) -> bool:
         """Wait for the other trainers, call the function, and return whether any of them asks to stop."""
-        _synchronize(self._engine, CollectiveOp("callback", self._engine.number, reduce=any))
+        engine = self._engine
+        engine.hand_over()
+        with engine.tracer.span("waiting", "callback"):
+            engine.client.together(
+                self._op, None, lambda _: engine.catch_up(), partial(self._mark, "running")
+            )
         return self._call()
 
     def attend(self) -> None:
         """Call the function on a trainer whose batches have run out."""
-        self._engine.catch_up()
-        self._call()
+        if self._engine.client.take_part(self._op, self._engine.catch_up, partial(self._mark, "running")):
+            self._call()
+
+    def resume(self) -> bool:
+        """In a replacement, make the call that the lost trainer was in or owed. Returns as `run` does."""
+        engine, recovery = self._engine, self._engine.context.recovery
+        before = recovery.past.positions.get(engine.number)
+        if before is None or before.callback is None or before.callback.site != self.position.site:
+            return False
+        recovery.past.positions[engine.number] = before._replace(callback=None)
+        self.position = before.callback._replace(phase=None)
+        if before.callback.phase == "running":
+            return self._call()
+        if before.callback.phase == "ended" and self._end(False):
+            return True
+        return self.is_due() and self.run()
 
     def _call(self) -> bool:
-        engine = self._engine
         stop = bool(self._function())
-        self._last_step = engine.step_count
-        with engine.tracer.span("waiting", "callback"):
-            return bool(engine.client.meet(_CALLBACK_ENDS, stop, engine.client.timeout))
+        self.position = self.position._replace(last_step=self._engine.step_count)
+        return self._end(stop)
 
+    def _end(self, stop: bool) -> bool:
+        client = self._engine.client
+        with self._engine.tracer.span("waiting", "callback"):
+            return bool(client.meet(_CALLBACK_ENDS, stop, client.timeout, partial(self._mark, "ended")))
 
-def _synchronize(engine: "Engine", op: CollectiveOp) -> None:
-    engine.hand_over()
-    with engine.tracer.span("waiting", op.kind):
-        engine.client.meet(op, None, engine.client.timeout)
-    engine.catch_up()
+    def _mark(self, phase: Literal["running", "ended"]) -> Mark:
+        engine = self._engine
+        position = engine.position(engine.checkpoints.copy_extra())
+        position = position._replace(callback=self.position._replace(phase=phase))
+        return Mark(engine.number, position, is_step=True, upcoming=engine.upcoming)
 
 
 def _concatenated(results: Iterable[Results]) -> Results | None:

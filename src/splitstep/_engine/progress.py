@@ -5,11 +5,12 @@ import math
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from splitstep._cluster import report
 from splitstep._cluster.tracer import Tracer
+from splitstep._spec.messages import StepSummary
 from splitstep._spec.warning import warn
 
 _REPORT_SECONDS = 0.5
@@ -88,3 +89,17 @@ class TrainingProgress:
                 view.update(task, advance=1, note=note)
 
             yield advance
+
+
+def warn_of_findings(summary: StepSummary, rank: int, synchronous: bool, state_paths: Sequence[str]) -> None:
+    """Warns, on one trainer, of what the coordinator has noticed in comparing the trainers' reports."""
+    if summary.same_batches and not (synchronous and rank):
+        warn(
+            "Every trainer began with the same batch, so they may all be training on the same examples. "
+            "Give each its own part, as with splitstep.job().shard(batch)."
+        )
+    if summary.unequal_state is not None and not rank:
+        warn(
+            f"state{state_paths[summary.unequal_state]} differs between trainers, and only "
+            'the first one\'s value is kept. Give it a rule in combine_state, such as "sum" or "max".'
+        )

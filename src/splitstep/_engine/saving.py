@@ -15,6 +15,7 @@ import numpy as np
 from splitstep import _checkpoint as ck
 from splitstep._checkpoint import CheckpointReader, Entry, Location
 from splitstep._cluster.agreement import concatenated, furthest
+from splitstep._cluster.errors import ViewChanged
 from splitstep._cluster.settings import server_name, trainer_name
 from splitstep._engine.starting import start
 from splitstep._shard import keyed_saving, saving
@@ -142,7 +143,7 @@ def restore(engine: "Engine", path: Location) -> CheckpointReader:
             saved.verify(client.rank, client.trainers)
         elif client.rank == 0:
             task = partial(saving.verify, saved=saved, shares=servers)
-            shards.run({server: partial(task, share=server) for server in range(servers)})
+            shards.query({server: partial(task, share=server) for server in range(servers)})
 
     client.each("restore", verify)
     with engine.changing():
@@ -155,8 +156,8 @@ def restore_at_start(engine: "Engine", path: Location) -> CheckpointReader:
     saved = _open(engine, path)
     try:
         state = _read(engine, saved)
-    except BaseException:
-        if engine.usable:
+    except BaseException as error:
+        if engine.usable and not isinstance(error, ViewChanged):
             with engine.changing():
                 start(engine)
         raise

@@ -7,6 +7,7 @@ from typing import final
 
 from splitstep import _checkpoint as ck
 from splitstep._checkpoint import CheckpointReader, Entry, Location
+from splitstep._cluster.errors import ViewChanged
 from splitstep._engine.saving import JobSnapshot
 from splitstep._spec.arrays import NDArray
 from splitstep._spec.warning import warn
@@ -82,6 +83,11 @@ class SeriesWriter:
         failure, self._failure = self._failure, None
         if failure is not None:
             raise failure
+
+    def wait_out_loss(self) -> None:
+        """Like `wait`, where it is no error that the loss of a process has broken the save off."""
+        with contextlib.suppress(ViewChanged):
+            self.wait()
 
     def close(self) -> None:
         """Waits for the background save, and warns of its error, which no call may be left to raise."""

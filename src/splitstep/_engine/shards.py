@@ -2,15 +2,14 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from splitstep._cluster.client import CoordinatorClient
-from splitstep._cluster.errors import JobError
-from splitstep._cluster.settings import server_name
+from splitstep._cluster.errors import JobError, ViewChanged
 from splitstep._cluster.stubs import Stub
 from splitstep._cluster.tracer import Tracer
 from splitstep._shard.server import Server
@@ -30,8 +29,16 @@ T = TypeVar("T")
 PIECE_BYTES = 1 << 26
 
 
+class _Routes(NamedTuple):
+    every: list[tuple[int, Stub[Shard]]]  # Each copy of each remote shard.
+    first: dict[int, Stub[Shard]]
+
+
 class ShardGroup:
-    """The shards of one layout, as one trainer sees them. All trainers must construct it together.
+    """The shards of one layout, as one trainer sees them.
+
+    What changes a shard goes to all its copies, and a read to the first. If a server is lost, reads go to the
+    next copy.
 
     Attributes:
         version: The commits that a read must see.
@@ -51,12 +58,20 @@ class ShardGroup:
         self._timeout = timeout
         self._arrays = arrays
         self._receipts: list[Callable[[], None]] = []
-        names = list(map(server_name, range(layout.servers)))
-        self._servers = [Stub[Server](client.context, name, Server) for name in names]
-        self._stubs = [Stub[Shard](client.context, name, client.model) for name in names]
-        if names:
-            client.one("start-up", self._open)
+        self._recovery = client.context.recovery
+        self._routes: tuple[int, _Routes] = -1, _Routes([], {})  # With the epoch that they are for.
         self.local = self._make_local()
+
+    def open(self) -> None:
+        """Has the servers make their shards, anew if they had them. All trainers call it together."""
+
+        def open_all() -> None:
+            sends = [(self._server(address), self._spec(s)) for s, address in self._recovery.view.placements]
+            timeout = self._client.timeout
+            _wait_for_all(dict(enumerate(server.send(timeout, Server.open, spec) for server, spec in sends)))
+
+        if self.layout.servers:
+            self._client.one("start-up", open_all)
 
     @property
     def mine(self) -> range:
@@ -121,10 +136,13 @@ class ShardGroup:
         return parts
 
     def push(self, pushes: Sequence[Push]) -> None:
-        """Sends each server its push. `await_pushes` waits until they are staged."""
+        """Sends each remote shard its push. `await_pushes` waits until they are staged."""
+        # Nobody reads a second copy, so only this keeps it from falling behind.
+        timeout, after = self._client.timeout, self.version if self._recovery.view.copies > 1 else 0
         with self._tracer.span("transfer", "push"):
-            pairs = zip(self._stubs, pushes, strict=True)
-            self._receipts += [stub.send(self._client.timeout, Shard.push, push) for stub, push in pairs]
+            self._receipts += [
+                stub.send(timeout, Shard.push, pushes[s], after) for s, stub in self._stubs.every
+            ]
 
     def await_pushes(self) -> None:
         if self._receipts:
@@ -133,27 +151,18 @@ class ShardGroup:
                 _wait_for_all(dict(enumerate(receipts)))
 
     def install(self, key: str, rules: Sequence[UpdateRule]) -> None:
-        """Gives each server its rule."""
-        timeout, shards, pairs = (
-            self._client.timeout,
-            len(self.layout.shards),
-            zip(self._stubs, rules, strict=True),
-        )
-        _wait_for_all(
-            dict(enumerate(stub.send(timeout, Shard.install, key, rule, shards) for stub, rule in pairs))
-        )
+        """Gives each remote shard its rule."""
+        timeout, shards = self._client.timeout, len(self.layout.shards)
+        waits = [stub.send(timeout, Shard.install, key, rules[s], shards) for s, stub in self._stubs.every]
+        _wait_for_all(dict(enumerate(waits)))
 
     def run(self, tasks: Mapping[int, Callable[[Store], T]]) -> dict[int, T]:
-        """Runs a task on the store of each of these shards, at the same time."""
-        local, timeout = self.layout.local, self._client.timeout
-        waits = {
-            s: self._stubs[s].send(timeout, Shard.run, self.version, t)
-            for s, t in tasks.items()
-            if s != local
-        }
-        if self.local is not None and local in tasks:
-            waits = {local: partial(self.local.run, self.version, tasks[local])} | waits
-        return _wait_for_all(waits)
+        """Runs a task on the store of every copy of each of these shards, at the same time."""
+        return self._despite_losses(lambda: self._run(tasks, self._stubs.every))
+
+    def query(self, tasks: Mapping[int, Callable[[Store], T]]) -> dict[int, T]:
+        """Like `run`, for tasks that change nothing, and so need one copy."""
+        return self._despite_losses(lambda: self._run(tasks, self._stubs.first.items()))
 
     def defer(self, tasks: Mapping[int, Callable[[Store], Callable[[A], T]]]) -> Callable[[A], dict[int, T]]:
         """Like `run`, where each task leaves a function on its shard. Returns what calls them all, once.
@@ -161,7 +170,7 @@ class ShardGroup:
         Any thread may make that call, and commits go on during it.
         """
         local, timeout, here = self.local, self._client.timeout, self.layout.local
-        stubs = {s: self._stubs[s] for s in tasks if s != here}
+        stubs = {s: self._stubs.first[s] for s in tasks if s != here}
 
         def on_all(method: Callable[..., Any], arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
             waits = {s: stub.send(timeout, method, *arguments[s]) for s, stub in stubs.items()}
@@ -189,7 +198,7 @@ class ShardGroup:
     def key_counts(self) -> dict[str, dict[str, int]]:
         """By keyed table's path: its rows, candidates, admissions and expiries, over all the shards."""
         shards = {shard for param in self.layout.model.keyed for shard in self.layout.places[param]}
-        return total_counts(self.run(dict.fromkeys(shards, access.key_counts)).values())
+        return total_counts(self.query(dict.fromkeys(shards, access.key_counts)).values())
 
     def write(self, arrays: Mapping[int, NDArray], shards: Collection[int]) -> None:
         """Sets the partitions on `shards` from whole arrays."""
@@ -232,11 +241,47 @@ class ShardGroup:
         self.run({shard: partial(Store.keep, numbers=list(layout.partitions[shard])) for shard in self.mine})
 
     def server_stats(self) -> list[dict[str, object]]:
-        waits = {i: server.send(self._client.timeout, Server.stats) for i, server in enumerate(self._servers)}
-        return list(_wait_for_all(waits).values())
+        """The figures of each server that is not lost."""
+
+        def ask() -> dict[int, dict[str, object]]:
+            addresses = filter(None, self._recovery.view.servers[: self.layout.servers])
+            waits = [self._server(address).send(self._client.timeout, Server.stats) for address in addresses]
+            return _wait_for_all(dict(enumerate(waits)))
+
+        return list(self._despite_losses(ask).values())
+
+    @property
+    def _stubs(self) -> _Routes:
+        if (view := self._recovery.view).epoch != self._routes[0]:
+            context, placements = self._client.context, view.placements if self.layout.servers else []
+            every = [(s, Stub[Shard](context, address, (self._number, s))) for s, address in placements]
+            self._routes = view.epoch, _Routes(every, dict(every[: self.layout.servers]))
+        return self._routes[1]
+
+    def _server(self, address: str) -> Stub[Server]:
+        return Stub(self._client.context, address, Server)
+
+    def _despite_losses(self, attempt: Callable[[], T]) -> T:
+        while True:
+            try:
+                return attempt()
+            except ViewChanged as news:
+                self._recovery.wait_out(news)
+
+    def _run(
+        self, tasks: Mapping[int, Callable[[Store], T]], stubs: Iterable[tuple[int, Stub[Shard]]]
+    ) -> dict[int, T]:
+        local, timeout = self.layout.local, self._client.timeout
+        calls = [
+            (s, stub.send(timeout, Shard.run, self.version, tasks[s])) for s, stub in stubs if s in tasks
+        ]
+        if self.local is not None and local in tasks:
+            calls.insert(0, (local, partial(self.local.run, self.version, tasks[local])))
+        results = _wait_for_all(dict(enumerate(wait for _, wait in calls)))
+        return {shard: results[i] for i, (shard, _) in enumerate(calls)}
 
     def _stored_keys(self, param: int) -> NDArray:
-        found = self.run(dict.fromkeys(self.layout.places[param], partial(access.stored_keys, param=param)))
+        found = self.query(dict.fromkeys(self.layout.places[param], partial(access.stored_keys, param=param)))
         return np.sort(np.concatenate(list(found.values())), kind="stable")  # It merges the sorted runs.
 
     def _read_keys(self, number: int, keys: NDArray) -> KeyedRows:
@@ -253,12 +298,15 @@ class ShardGroup:
     def _pull(
         self, wanted: Mapping[int, Mapping[int, NDArray | slice | None]]
     ) -> dict[int, dict[int, NDArray]]:
-        local, timeout = self.layout.local, self._client.timeout
+        return self._despite_losses(partial(self._pull_once, wanted))
+
+    def _pull_once(
+        self, wanted: Mapping[int, Mapping[int, NDArray | slice | None]]
+    ) -> dict[int, dict[int, NDArray]]:
+        local, timeout, stubs = self.layout.local, self._client.timeout, self._stubs.first
         with self._tracer.span("transfer", "pull") as span:
             pulls = {shard: Pull(self.version, rows) for shard, rows in wanted.items()}
-            waits = {
-                s: self._stubs[s].send(timeout, Shard.pull, pull) for s, pull in pulls.items() if s != local
-            }
+            waits = {s: stubs[s].send(timeout, Shard.pull, pull) for s, pull in pulls.items() if s != local}
             values = {local: self.local.pull(pulls[local]).values} if self.local and local in pulls else {}
             started_at = time.perf_counter()
             # Only now, so that a pull is at the server when the commit that it needs ends.
@@ -272,12 +320,6 @@ class ShardGroup:
         layout = self.layout
         return ShardSpec(
             self._number, shard, layout.model, layout.partitions[shard], self._timeout, self.version
-        )
-
-    def _open(self) -> None:
-        timeout = self._client.timeout
-        _wait_for_all(
-            {i: server.send(timeout, Server.open, self._spec(i)) for i, server in enumerate(self._servers)}
         )
 
     def _make_local(self) -> Shard | None:

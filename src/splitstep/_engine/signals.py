@@ -60,7 +60,7 @@ def save_and_stop(context: ProcessContext) -> NoReturn:
     for reference in _saves:
         if save := reference():
             save()
-    context.stopped = context.settings.trainers > 1
+    context.stopped = context.settings.has_coordinator
     details = received[:1]
     received.clear()
     if details and callable(_previous):

@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from splitstep._cluster.agreement import differing, first_difference
+from splitstep._cluster.agreement import differing
 from splitstep._cluster.client import CoordinatorClient, first_given
 from splitstep._engine.shards import PIECE_BYTES
 from splitstep._spec.arrays import ArraySpec, NDArray
-from splitstep._spec.messages import CollectiveOp
 from splitstep._spec.model import ModelSpec
 from splitstep._tables.keyed import access
 from splitstep._tables.store import Store
@@ -21,16 +20,10 @@ if TYPE_CHECKING:
     from splitstep._engine.frontend import Options
 
 
-def agree(
-    client: CoordinatorClient,
-    model: ModelSpec,
-    state: Mapping[str, NDArray],
-    options: "Options",
-    own_facts: Mapping[str, str],
-) -> list[NDArray]:
-    """Raises on all trainers if their models or settings differ. Returns trainer 0's state."""
-    if client.trainers == 1:
-        return list(state.values())
+def facts_of(
+    model: ModelSpec, state: Mapping[str, NDArray], options: "Options", own_facts: Mapping[str, str]
+) -> dict[str, str]:
+    """What all the trainers must agree on."""
     facts = {f"{model.part(number)}{array.path}": str(array) for number, array in enumerate(model.arrays)}
     facts |= {f"state{path}": str(ArraySpec(path, array.shape, array.dtype)) for path, array in state.items()}
     facts |= {
@@ -42,11 +35,17 @@ def agree(
         "start_from": "None" if options.start_from is None else "given",
         **own_facts,
     }
+    return facts
+
+
+def agree(client: CoordinatorClient, difference: str | None, state: list[NDArray]) -> list[NDArray]:
+    """Raises on all trainers if their facts differ. Returns trainer 0's state."""
+    if client.trainers == 1:
+        return state
     with client.fatal():
-        op = CollectiveOp("Trainer()", client.model, reduce=first_difference)
-        if difference := client.meet(op, facts, client.timeout):
+        if difference:
             raise ValueError(difference)
-        arrays = [np.array(array, order="C") for array in state.values()]
+        arrays = [np.array(array, order="C") for array in state]
         take_first_trainers(client, dict(enumerate(arrays)))
     return arrays
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from splitstep._engine.checkpoints import CheckpointManager
+from splitstep._engine.engine import Engine
 from splitstep._engine.loop import Callback
 from splitstep._jax.transpiler.leaves import PyTree
 
@@ -27,9 +27,10 @@ class BatchSource:
     then does not skip the batch. The batch itself is kept for another `fit` on the same iterator.
     """
 
-    def __init__(self, iterator: Iterator[PyTree], checkpoints: CheckpointManager) -> None:
+    def __init__(self, iterator: Iterator[PyTree], engine: Engine) -> None:
         self.iterator = iterator
-        self._checkpoints = checkpoints
+        self._engine = engine
+        self._checkpoints = engine.checkpoints
         self._drawn: _Drawn | None = None
         self._before: dict[str, Any] | None = None
 
@@ -40,6 +41,9 @@ class BatchSource:
 
         Nothing is drawn ahead of the callback, so it may save or stop without losing a batch.
         """
+        self._engine.upcoming = "either"
+        if callback is not None and callback.resume():
+            return
         self._before = self._copy_extra()
         if self._drawn is not None:
             self._set_extra(self._drawn.extra)
@@ -65,8 +69,11 @@ class BatchSource:
         try:
             with contextlib.suppress(StopIteration):
                 self._drawn = self._drawn or _Drawn(next(self.iterator), self._copy_extra())
+            self._engine.upcoming = "step" if self._drawn else "join"
         finally:
             finish()
+        if self._drawn:
+            self._engine.upcoming = "either"
         return self._drawn
 
     def _copy_extra(self) -> dict[str, Any] | None:

@@ -202,7 +202,7 @@ class Trainer:
         total, iterator = operator.length_hint(batches) or None, iter(batches)
         with self._using("fit"):
             if self._source is None or self._source.iterator is not iterator:
-                self._source = BatchSource(iterator, engine.checkpoints)
+                self._source = BatchSource(iterator, engine)
         if every is not None and callback is not None:
             engine.callback = Callback(engine, every, lambda: callback(self))
         try:
@@ -211,7 +211,7 @@ class Trainer:
             self._source = None
             self.join()
         finally:
-            engine.callback = None
+            engine.callback = engine.upcoming = None
         return np.array(losses)
 
     def evaluate(

@@ -1,8 +1,9 @@
-"""The parameter server: a process that holds one shard of each of the job's models."""
+"""The parameter server: a process that holds a shard of each of the job's models, or copies of two."""
 
 import resource
 import threading
 import time
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from splitstep._cluster import report
 from splitstep._cluster.context import ProcessContext, running
 from splitstep._cluster.settings import Settings
 from splitstep._cluster.tracer import Tracer
+from splitstep._shard.copying import CopySource, enter
 from splitstep._shard.shard import Shard, ShardSpec
 from splitstep._spec.key_counts import total_counts
 from splitstep._tables.keyed.access import key_counts
@@ -26,8 +28,8 @@ class Server:
         self._stats = ServerStats(context, self.tracer)
 
     def open(self, spec: ShardSpec) -> None:
-        """Makes a model's shard: a service under the model's number, until the coordinator drops it."""
-        self._context.services[spec.model_number] = Shard(self._context, spec, self.tracer)
+        """Makes a shard, which is a service until the coordinator drops its model."""
+        self._context.services[spec.model_number, spec.index] = Shard(self._context, spec, self.tracer)
 
     def stats(self) -> dict[str, Any]:
         return self._stats.read()
@@ -47,13 +49,17 @@ class ServerStats:
         self._read_at, self._before = now, seconds
         pages = int(Path("/proc/self/statm").read_text().split()[1])
         shards = [service for service in list(self._context.services.values()) if isinstance(service, Shard)]
-        keyed = total_counts(key_counts(shard.store) for shard in shards)
+        index = self._context.settings.index  # A second copy is counted by the server of the first.
+        keyed = total_counts(key_counts(shard.store) for shard in shards if shard.spec.index == index)
         return {
             **({"keyed": keyed} if keyed else {}),
             "busy": min(1.0, shares["compute"] + shares["compiling"]),
             "compiling": min(1.0, shares["compiling"]),
             "memory_bytes": pages * resource.getpagesize(),
         }
+
+
+SERVICES: dict[Hashable, Callable[[ProcessContext], Any]] = {Server: Server, CopySource: CopySource}
 
 
 def serve(settings: Settings) -> None:
@@ -69,10 +75,12 @@ def serve(settings: Settings) -> None:
 
     reporter = None
     try:
-        with running(settings, {Server: Server}) as context:
+        with running(settings, SERVICES) as context:
             tracer = context.services[Server].tracer
             reporter = threading.Thread(target=keep_reporting, args=(tracer,), name="splitstep-report")
             reporter.start()
+            if settings.replaceable:
+                enter(context, tracer)
     finally:
         done.set()
         if reporter is not None:

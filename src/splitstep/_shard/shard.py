@@ -53,9 +53,9 @@ class Shard:
         self.store = Store(spec.model, spec.partitions)
         self.version = spec.version
         self._context = context
-        self._spec = spec
+        self.spec = spec
         self._tracer = tracer
-        self._rules: dict[str, tuple[UpdateRule, int]] = {}
+        self.rules: dict[str, tuple[UpdateRule, int]] = {}
         self._staged: dict[int, dict[int, Push]] = {}  # By rank and sequence.
         self._applied: dict[int, int] = {}  # By rank: the sequence of its last push that was committed.
         self._commits: dict[int, Commit] = {}  # Those that have come early, by version.
@@ -70,13 +70,18 @@ class Shard:
         values = self.run(pull.version, partial(_read, wanted=pull.wanted))
         return Pulled(values, time.perf_counter() - started_at)
 
-    def push(self, push: Push) -> None:
-        """Stages a gradient. One that has been committed already, or passed over, is ignored."""
+    def push(self, push: Push, after: int = 0) -> None:
+        """Stages a gradient, and returns once the commits up to `after` have been applied.
+
+        A gradient that has been committed already, or passed over, is ignored.
+        """
         rank, sequence = push.id
         with self._monitor:
             if sequence > self._applied.get(rank, -1):
                 self._staged.setdefault(rank, {})[sequence] = push
             self._advance()
+            if self.version < after:
+                self._monitor.until(lambda: self.version >= after, self.spec.timeout, self._overdue)
 
     def commit(self, commit: Commit) -> None:
         """Applies a commit, now or when its turn has come. A repeat is ignored."""
@@ -88,7 +93,7 @@ class Shard:
     def install(self, key: str, rule: UpdateRule, shards: int) -> None:
         """Keeps a rule for the commits that name `key`. Its reductions span that many shards."""
         with self._monitor:
-            self._rules.setdefault(key, (rule, shards))
+            self.rules.setdefault(key, (rule, shards))
 
     def run(self, version: int, task: Callable[[Store], T]) -> T:
         """Returns `task(store)`, run between two commits once those up to `version` have been applied."""
@@ -97,7 +102,7 @@ class Shard:
                 raise self._monitor.failure
             if self.version < version:
                 with self._tracer.span("waiting", "other trainers"):
-                    self._monitor.until(lambda: self.version >= version, self._spec.timeout, self._overdue)
+                    self._monitor.until(lambda: self.version >= version, self.spec.timeout, self._overdue)
             with self._tracer.span("compute", "rows"), self._explaining():
                 return task(self.store)
 
@@ -116,7 +121,7 @@ class Shard:
             raise self._monitor.failure
         while (commit := self._commits.get(self.version + 1)) is not None and not self._missing(commit):
             try:
-                with self._tracer.span("compute", f"{self._spec.model.name}_update"), self._explaining():
+                with self._tracer.span("compute", f"{self.spec.model.name}_update"), self._explaining():
                     self._apply(commit)
             except BaseException as error:
                 self._fail(error)
@@ -137,7 +142,7 @@ class Shard:
         return [rank for (rank, sequence), _ in commit.pushes if sequence not in self._staged.get(rank, ())]
 
     def _apply(self, commit: Commit) -> None:
-        store, spec = self.store, self._spec
+        store, spec = self.store, self.spec
         terms = [
             (scale, self._compensated(self._staged[rank][sequence]))
             for (rank, sequence), scale in commit.pushes
@@ -146,7 +151,7 @@ class Shard:
         # To a lazy optimizer, a table that a step leaves out has no rows, where a dense param has zeros.
         if unused := commit.tables.difference(gradients).intersection(store.partitions):
             gradients = {**gradients, **{param: no_rows(spec.model.params[param]) for param in unused}}
-        rule, shards = self._rules[commit.update.key]
+        rule, shards = self.rules[commit.update.key]
         stages = itertools.count()
 
         def reduce(values: Sequence[NDArray], combine: Sequence[str]) -> Sequence[NDArray]:
@@ -188,7 +193,7 @@ class Shard:
         names = (
             list(map(trainer_name, self._missing(commit))) if commit else [self._context.coordinator.process]
         )
-        return late(names, "step", self._spec.timeout)
+        return late(names, "step", self.spec.timeout)
 
     def _fail(self, error: BaseException) -> None:
         """A commit that breaks off leaves the partitions torn, so everyone gets its error from then on."""
@@ -196,7 +201,7 @@ class Shard:
         news = error if isinstance(error, JobError) else failed(self._context.settings.name, error)
         with contextlib.suppress(Exception):  # The coordinator's own loss is no news.
             self._context.coordinator.call(
-                GRACE_SECONDS, Coordinator.fail_update, self._spec.model_number, news
+                GRACE_SECONDS, Coordinator.fail_update, self.spec.model_number, news
             )
 
 

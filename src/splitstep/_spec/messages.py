@@ -124,6 +124,7 @@ class CollectiveOp:
     inner: bool = False  # It is a stage of another op, which all take part in.
     reduce: Callable[[list[Any]], Any] = list  # What the coordinator makes of the trainers' values.
     root: int | None = None  # The only trainer that gets the result, if not all do.
+    overwrites: bool = False  # It gives the model other values, so it must not be left half done.
 
     def __str__(self) -> str:
         return self.kind if self.model is None else f"{self.kind} (Trainer {self.model})"

@@ -259,13 +259,23 @@ def current_agent() -> Agent:
 
 
 def start_agent(
-    name: str, rank: int, world_size: int | None, *, service: Any = None, **options: Any
+    name: str,
+    rank: int,
+    world_size: int | None,
+    *,
+    service: Any = None,
+    may_host: bool = True,
+    **options: Any,
 ) -> Agent:
     """Join a group with an agent that `init_rpc` knows nothing of.
 
-    `service` is in place before the first call is served. Other keywords are `SocketBackendOptions`.
+    `service` is in place before the first call is served. Unless `may_host`, the agent neither founds a
+    dynamic group nor takes over its rendezvous. Other keywords are `SocketBackendOptions`.
     """
-    agent = Agent(name, rank, world_size, SocketBackendOptions(**options))
+    settings = SocketBackendOptions(**options)
+    rendezvous = rendezvous_at(settings.init_method)
+    rendezvous.may_host = may_host
+    agent = Agent(name, rank, world_size, settings, rendezvous)
     agent.service = service
     agent.serve()
     return agent

@@ -127,6 +127,8 @@ class RendezvousServer:
         return group.world_size is None or self._all_came() or bool(group.lost)
 
     def _claim(self) -> None:
+        if not self._rendezvous.may_host:
+            raise PermissionError("another worker is to host the group")
         with self._lock:
             if not self._closed and not self._hosting:
                 self._rendezvous.claim(self._me.address, self._network.accept_from)

@@ -22,6 +22,7 @@ class Rendezvous(abc.ABC):
     """
 
     host: str | None = None  # None: loopback, unless the user names an interface.
+    may_host = True
 
     @abc.abstractmethod
     def claim(self, address: Address, accept_from: Callable[[socket.socket], None]) -> None:
