@@ -24,6 +24,7 @@ Pair = list[subprocess.Popen[str]]
 PAIRS = {
     "ours": ("splitstep", {"SPLITSTEP_TRANSPORT": "auto"}),
     "ours on TCP": ("splitstep", {"SPLITSTEP_TRANSPORT": "tcp"}),
+    "ours with tensors": ("splitstep-tensors", {"SPLITSTEP_TRANSPORT": "auto"}),
     "PyTorch": ("torch", {}),
     "PyTorch on TCP": ("torch-tcp", {}),
     "PyTorch with huge pages": ("torch", {"THP_MEM_ALLOC_ENABLE": "1"}),
@@ -37,6 +38,8 @@ CASES = [
     ("Pipelined calls", "pipelined", "calls/s", "ours", ["PyTorch"]),
     ("remote + to_here, median", "remote", "µs", "ours", ["PyTorch"]),
     ("1 MiB echo, one host", "1MiB", "GB/s", "ours", ["PyTorch", "PyTorch with huge pages"]),
+    ("4 KiB tensor echo, median", "small", "µs", "ours with tensors", ["PyTorch"]),
+    ("1 MiB tensor echo, one host", "1MiB", "GB/s", "ours with tensors", ["PyTorch"]),
     ("64 MiB echo, one host", "64MiB", "GB/s", "ours", ["PyTorch", "PyTorch with huge pages"]),
     ("1 MiB echo, TCP", "1MiB", "GB/s", "ours on TCP", ["PyTorch on TCP"]),
     ("64 MiB echo, TCP", "64MiB", "GB/s", "ours on TCP", ["PyTorch on TCP"]),

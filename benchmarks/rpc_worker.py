@@ -60,13 +60,15 @@ def measure(rpc: Any, ones: Callable[[int], Any], name: str, seconds: float) -> 
 
 
 def join(library: str, rank: int, path: str) -> Callable[[str, float], float]:
-    if library == "splitstep":
+    if library.startswith("splitstep"):
         import numpy as np
 
         from splitstep import rpc
 
         options = rpc.SocketBackendOptions(init_method=f"file://{path}")
         ones = functools.partial(np.ones, dtype=np.float32)
+        if library == "splitstep-tensors":
+            from torch import ones
     else:
         import torch
         from torch.distributed import rpc

@@ -19,13 +19,9 @@ class Hooks:
     """
 
     rref_type: "type[RRef[Any]] | None" = None  # Of the RRefs that the agent makes, without calling __init__.
-
-    def reduce(self, obj: Any) -> Any:
-        """Return how to pickle `obj`, or NotImplemented.
-
-        Builtin values, functions, classes and NumPy arrays skip this. So may plain CPU tensors.
-        """
-        return NotImplemented
+    # Each returns how to pickle an object, or NotImplemented. Builtin values, functions, classes and NumPy
+    # arrays skip them. So may plain CPU tensors.
+    reducers: Sequence[Reducer] = ()
 
     def context(self, to: WorkerInfo) -> Any:
         """Return the context of a request that this thread is making, or None."""
@@ -34,7 +30,7 @@ class Hooks:
     def sending(self, to: WorkerInfo, context: Any, reply: bool) -> Reducer | None:
         """Return a reducer for the request or result that this thread is about to pickle, or None.
 
-        It is asked before `reduce`, and sees every tensor.
+        It is asked before `reducers`, and sees every tensor.
         """
         return None
 

@@ -46,11 +46,12 @@ class WeakValues(Generic[K, V]):
     def _purge(self) -> None:
         while self._dead:
             try:
-                reference: Any = self._dead.pop()
+                reference = self._dead.pop()
             except IndexError:  # Another thread took the last.
                 return
-            if self._references.get(reference.key) is reference:
-                del self._references[reference.key]
+            key = reference.key
+            if self._references.get(key) is reference:
+                del self._references[key]
 
 
 class WeakList(Generic[V]):

@@ -71,8 +71,9 @@ class TorchHooks(Hooks):
         self.device_maps = device_maps
         self._info = WorkerInfo(name, rank)
         self._plain = _TensorReducer(name, None, None)
+        self.reducers = (self._reduce,)
 
-    def reduce(self, obj: Any) -> Any:
+    def _reduce(self, obj: Any) -> Any:
         if isinstance(obj, Tensor):
             return self._plain.reduce(obj)
         if isinstance(obj, RemoteModule):

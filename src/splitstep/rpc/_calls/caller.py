@@ -288,10 +288,10 @@ class Caller:
         if peer.closed_to_calls and (peer.gone or peer is not self._group.me):
             raise self._lost(peer)
         context = self._hooks.context(peer.info)
-        name = describe(request[0])
         try:
-            return self._codec.encode(kind, number, (name, *request), peer, context, kept, False, creates)
+            return self._codec.encode(kind, number, request, peer, context, kept, False, creates)
         except Exception as error:
+            name = describe(request[0])
             raise RuntimeError(f"Cannot send the call of {name} to {peer.info.name!r}: {error}") from error
 
     def _decode(self, frame: Frame, peer: Peer, function: Any) -> Any:

@@ -44,7 +44,7 @@ class Codec:
     ) -> None:
         self._references = references
         self._hooks = hooks
-        self._reducers = (hooks.reduce,)
+        self._reducers = hooks.reducers
         self._max_bytes = max_bytes
         self._rref_of = rref_of
 
@@ -59,9 +59,16 @@ class Codec:
         reply: bool,
         creates: tuple[Id, Id | None] | None = None,
     ) -> Frame:
-        """Return a frame that views the value's arrays, and append the value's RRefs to `rrefs`."""
+        """Return a frame that views the value's arrays, and append the value's RRefs to `rrefs`.
+
+        The value of a request is its function, args and kwargs.
+        """
         first = None if context is None else self._hooks.sending(to.info, context, reply)
-        flat = dump_result(value, first is None) if reply else dump_call(value, first is None)
+        if reply:
+            flat = dump_result(value, first is None)
+        else:
+            value = (describe(value[0]), *value)
+            flat = dump_call(value, first is None)
         body, buffers = flat or dumps(
             value, self._reducers if first is None else (first, *self._reducers), rrefs
         )

@@ -17,27 +17,14 @@ import numpy as np
 from splitstep.rpc._transport.memory import Bytes
 
 from . import tensors
+from .pickling import BYTE, DTYPE_CODES, IN_BAND_BYTES, PLAIN, has_name
 
 MARK = 0  # A pickle's last byte is never this.
-IN_BAND_BYTES = 1 << 14  # A smaller array gets memory of its own, and so does not keep a whole block alive.
-DTYPE_CODES = {np.dtype(code): np.dtype(code).str for code in "?bBhHiIlLefdFD"}
-BYTE = np.dtype(np.uint8)
-PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _DTYPES = {code: dtype for dtype, code in DTYPE_CODES.items()}
 _SUFFIX = bytes([MARK])
 _MOST_ARGUMENTS = 8
 
 Dumped = tuple[bytes, Sequence[Bytes]]
-
-
-def has_name(obj: Any) -> bool:
-    """Whether a function or class can be found by its module and name."""
-    found = sys.modules.get(obj.__module__)
-    if getattr(found, obj.__qualname__, None) is obj:
-        return True
-    for name in obj.__qualname__.split("."):
-        found = getattr(found, name, None)
-    return found is obj
 
 
 def dump_call(call: tuple[str, Callable[..., Any], Sequence[Any], Any], with_tensors: bool) -> Dumped | None:
@@ -93,7 +80,7 @@ def _describe(array: Any, buffers: list[Bytes], with_tensors: bool) -> tuple[Any
         if array.nbytes < IN_BAND_BYTES:
             return array.shape, code, bytearray(array.tobytes())
         shape, data = array.shape, array.ravel().view(BYTE)
-    elif with_tensors and tensors.is_dense(array) and not array.requires_grad and tensors.is_packed(array):
+    elif with_tensors and type(array).__module__ == "torch" and tensors.is_flat(array):
         shape, code, data = tensors.to_bytes(array)
         if len(data) < IN_BAND_BYTES:
             return shape, code, bytearray(data.data)

@@ -18,8 +18,11 @@ import numpy as np
 from splitstep.rpc._transport.memory import Bytes
 
 from . import tensors
-from .flat import BYTE, DTYPE_CODES, IN_BAND_BYTES, PLAIN, has_name
 
+IN_BAND_BYTES = 1 << 14  # A smaller array gets memory of its own, and so does not keep a whole block alive.
+DTYPE_CODES = {np.dtype(code): np.dtype(code).str for code in "?bBhHiIlLefdFD"}
+BYTE = np.dtype(np.uint8)
+PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 # Pickle would make the copy of a read-only array read-only, so it is shown this in place of the data.
 _STAND_IN = pickle.PickleBuffer(bytearray())
 
@@ -39,6 +42,16 @@ class Reference:
     __slots__ = ()
 
 
+def has_name(obj: Any) -> bool:
+    """Whether a function or class can be found by its module and name."""
+    found = sys.modules.get(obj.__module__)
+    if getattr(found, obj.__qualname__, None) is obj:
+        return True
+    for name in obj.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is obj
+
+
 def _reference(index: int) -> Any:
     return _arriving.references[index]
 
@@ -49,7 +62,7 @@ def _to_jax(array: Any) -> Any:
 
 def _reduce_foreign_array(obj: Any) -> Any:
     """Reduce a JAX array or a PyTorch tensor, whose own pickling copies the data several times."""
-    if tensors.is_dense(obj):
+    if type(obj).__module__ == "torch" and tensors.is_dense(obj):
         packed = obj if tensors.is_packed(obj) else obj.detach().resolve_conj().resolve_neg().contiguous()
         return tensors.from_bytes, (*tensors.to_bytes(packed), obj.requires_grad)
     if isinstance(obj, getattr(sys.modules.get("jax"), "Array", ())):

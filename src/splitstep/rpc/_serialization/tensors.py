@@ -27,6 +27,11 @@ def is_packed(tensor: Any) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
+def is_flat(obj: Any) -> bool:
+    """Whether `obj` is a tensor that its shape, dtype and bytes describe in full."""
+    return is_dense(obj) and not obj.requires_grad and is_packed(obj)
+
+
 def to_bytes(tensor: Any) -> tuple[tuple[int, ...], str, Bytes]:
     """Return a packed tensor's shape, the name of its dtype, and a view of its memory.
 
