@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from splitstep._cluster.barrier import IDLE_KINDS
 from splitstep._cluster.coordinator import Answer, Coordinator, RequestId
 from splitstep._cluster.errors import JobError, ViewChanged
-from splitstep._cluster.journal import Entry, Mark, Note
+from splitstep._cluster.journal import FinishedCall, Mark, Note
 from splitstep._cluster.stubs import GRACE_SECONDS
 from splitstep._spec.messages import CollectiveOp, CollectiveResult, Committed, RuleWanted, StepReport
 
@@ -169,7 +169,7 @@ class CoordinatorClient:
         """It outlasts a call to a server, so that a late server is named, not a trainer that waits for it."""
         return self.timeout and self.timeout + 2 * GRACE_SECONDS
 
-    def _replayed(self, op: CollectiveOp) -> tuple[int | None, Entry | None]:
+    def _replayed(self, op: CollectiveOp) -> tuple[int | None, FinishedCall | None]:
         """The site of the present call, and its entry if this trainer's predecessor has finished it."""
         if unfinished.step is not None:
             unfinished.step()

@@ -23,7 +23,7 @@ _OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 Upcoming = Literal["step", "join", "either"] | None
 
 
-class Entry(NamedTuple):
+class FinishedCall(NamedTuple):
     """A collective call that has returned."""
 
     site: int
@@ -80,8 +80,8 @@ class Note(NamedTuple):
 class Journal:
     """One trainer's past. The coordinator writes it, and a replacement reads a copy."""
 
-    prologue: list[Entry] = field(default_factory=list)
-    recent: list[Entry] = field(default_factory=list)
+    prologue: list[FinishedCall] = field(default_factory=list)
+    recent: list[FinishedCall] = field(default_factory=list)
     positions: dict[int, Position] = field(default_factory=dict)  # By model.
     series: dict[int, SeriesPosition] = field(default_factory=dict)
     stepped: set[int] = field(default_factory=set)
@@ -93,7 +93,7 @@ class Journal:
             self._mark(note.mark)
         if note.site is None:
             return
-        self.recent.append(Entry(note.site, op, result))
+        self.recent.append(FinishedCall(note.site, op, result))
         del self.recent[:-MOST_ENTRIES]
         if op.kind == "join":
             self.joins.add(note.site)

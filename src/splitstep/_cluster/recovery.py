@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from splitstep._cluster import report
 from splitstep._cluster.coordinator import Coordinator, Welcome
 from splitstep._cluster.errors import ViewChanged, out_of_step
-from splitstep._cluster.journal import Entry, Journal, Mark, Note, call_site
+from splitstep._cluster.journal import FinishedCall, Journal, Mark, Note, call_site
 from splitstep._cluster.membership import first_view
 from splitstep._cluster.transport import JOIN_SECONDS
 from splitstep._spec.messages import CollectiveOp
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 COPY_SECONDS = 7200.0  # For a new server to copy its shards, which may be as large as its memory.
 
 
-class _Thread(threading.local):
+class _OpScope(threading.local):
     in_op = False
 
 
@@ -36,8 +36,8 @@ class Recovery:
         self.enabled = context.settings.replaceable
         self.past = Journal()
         self._context = context
-        self._replay: deque[Entry] = deque()
-        self._thread = _Thread()
+        self._replay: deque[FinishedCall] = deque()
+        self._thread = _OpScope()
 
     def enter(self) -> Welcome:
         """Takes this process's place in the job. A trainer waits until the servers are ready."""
@@ -82,10 +82,10 @@ class Recovery:
         """What the journal knows the present call by, if there is a journal."""
         return call_site() if self.enabled else None
 
-    def replayed(self, site: int | None, op: CollectiveOp) -> Entry | None:
+    def replayed(self, site: int | None, op: CollectiveOp) -> FinishedCall | None:
         """The entry for a call that this trainer's predecessor has finished. Earlier ones are passed over."""
         if op.kind == "join" and site in self.past.joins and self.past.upcoming == "step":
-            return Entry(site, op, False)
+            return FinishedCall(site, op, False)
         while self._replay:
             if (entry := self._replay.popleft())[:2] == (site, op):
                 return entry

@@ -10,11 +10,11 @@ CATEGORIES = ("compute", "waiting", "transfer", "compiling")
 _EPOCH = time.time() - time.perf_counter()  # Spans are timed by one clock, so that they nest.
 
 
-class _Thread(threading.local):
+class _OpenSpan(threading.local):
     span: "Span | None" = None
 
 
-_thread = _Thread()
+_thread = _OpenSpan()
 
 
 class Tracer:

@@ -4,6 +4,7 @@
 |---|---|
 | `shard` | `Shard`: answers pulls, stages pushes and applies commits |
 | `server` | `Server`: the process that holds one shard of each model |
+| `copying` | How a server that replaces a lost one gets its shards |
 | `saving` | A shard's part in a save or a restore |
 | `keyed_saving` | The same for keyed tables: their keys, counts and ages |
 """
