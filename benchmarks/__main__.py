@@ -28,6 +28,7 @@ MODULES = {"ctr": "ctr.compare"} | {
         "rpc",
         "torch_rpc",
         "torch_trainer",
+        "torch_deferred",
     )
 }
 
