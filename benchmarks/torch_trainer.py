@@ -6,7 +6,7 @@ from benchmarks.harness import Row
 
 # One race for each line: our contestants, each with those that it is compared to.
 RACES = (
-    {"module": ("plain-module", "torch", "fbgemm", "torchrec"), "module-26": ("plain-module-26",)},
+    {"module": ("plain-module", "fbgemm", "torchrec"), "module-26": ("plain-module-26",)},
     {"module-server": ("torch-rpc",)},
     {"module-adam": ("plain-module-adam",)},
 )
@@ -16,7 +16,8 @@ def run() -> list[Row]:
     rows = []
     for pairs in RACES:
         contestants = choose(name for ours, peers in pairs.items() for name in (ours, *peers))
-        speeds = {name: result.examples_per_second for name, result in race(contestants).items()}
+        results = race(contestants, rounds=3 if "module-adam" in pairs else 11)  # Plain Adam is slow.
+        speeds = {name: result.examples_per_second for name, result in results.items()}
         rows += [
             Row(contestants[ours].label, speeds[ours], "examples/s", contestants[peer].label, speeds[peer])
             for ours, peers in pairs.items()

@@ -76,3 +76,13 @@ def test_one_wrong_update_stops_them_all(ids, shape, scalars, error, message):
             [RowUpdate(program, first, [0.5] * 3, good), RowUpdate(program, second, [0.5] * scalars, bad)]
         )
     assert all((store.read(number) == 1).all() for number in first + second)
+
+
+@pytest.mark.parametrize("index", [np.s_[:, 1:3, 2:5], np.s_[::-2, :, ::2], np.s_[:0], np.s_[1, :, :1]])
+def test_segment_sums_read_rows_that_lie_apart(index):
+    values = np.arange(120.0).reshape(5, 4, 6)[index]
+    rows = values.reshape(-1, values.shape[-1])
+    segments, (found, expected) = np.arange(len(rows)) % 3, np.zeros((2, 3, rows.shape[1]))
+    _native.sum_segments(((values, segments, found),))
+    np.add.at(expected, segments, rows)
+    np.testing.assert_array_equal(found, expected)

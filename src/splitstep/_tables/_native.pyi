@@ -73,7 +73,10 @@ def scatter(jobs: tuple[tuple[NDArray, NDArray, NDArray], ...], /) -> None:
     """For each (array, distinct ids, rows), sets `array[ids] = rows`."""
 
 def sum_segments(jobs: tuple[tuple[Array, NDArray, NDArray], ...], /) -> None:
-    """For each (values, segments, out), sets row r of `out` to the sum of `values[segments == r]`."""
+    """For each (values, segments, out), sets row r of `out` to the sum of `values[segments == r]`.
+
+    If `values` has more axes than `out`, its leading ones are taken as one.
+    """
 
 def sum_wholes(jobs: tuple[tuple[Sequence[tuple[float, Array]], NDArray], ...], /) -> None:
     """For each (terms, out), sets `out` to the sum of each term's scale times its values."""

@@ -57,6 +57,34 @@ Matrix Arrays::Input(nb::handle array) {
   return View(AsArray(held_.back()));
 }
 
+StridedRows Arrays::InputRows(nb::handle array, nb::handle like) {
+  held_.push_back(Converted(array, NPY_ARRAY_ALIGNED | NPY_ARRAY_NOTSWAPPED));
+  PyArrayObject* given = AsArray(held_.back());
+  const int axes = PyArray_NDIM(given);
+  const int leading = std::min(axes, std::max(1, axes - PyArray_NDIM(AsArray(like)) + 1));
+  StridedRows result{{}, 1, View(given).dtype};
+  bool contiguous = true;
+  for (int axis = axes - 1; axis >= leading; --axis) {
+    const int64_t size = PyArray_DIM(given, axis);
+    contiguous &= size == 1 || PyArray_STRIDE(given, axis) == result.width * PyArray_ITEMSIZE(given);
+    result.width *= size;
+  }
+  if (!contiguous) {
+    Input(reinterpret_cast<PyObject*>(given));
+    given = AsArray(held_.back());
+  }
+  result.rows = {PyArray_BYTES(given)};
+  for (int axis = 0; axis < leading; ++axis) {
+    const int64_t size = PyArray_DIM(given, axis), stride = PyArray_STRIDE(given, axis);
+    std::vector<const char*> inner(result.rows.size() * size);
+    for (size_t outer = 0; outer < result.rows.size(); ++outer) {
+      for (int64_t i = 0; i < size; ++i) inner[outer * size + i] = result.rows[outer] + i * stride;
+    }
+    result.rows = std::move(inner);
+  }
+  return result;
+}
+
 Matrix Arrays::Output(nb::handle array) {
   Require(PyArray_ISCARRAY(AsArray(array)),
           "An array that is written must be contiguous, aligned and writable.");

@@ -21,6 +21,9 @@ class Arrays {
  public:
   // Any array of plain data. One that is not contiguous and aligned is copied.
   Matrix Input(nb::handle array);
+  // Like `Input`, but rows have as many axes as those of the NumPy array `like`, and all earlier axes count
+  // them. An array whose rows are contiguous is not copied, however far apart they lie.
+  StridedRows InputRows(nb::handle array, nb::handle like);
   // A NumPy array of plain data that is contiguous, aligned and writable. Anything else throws.
   Matrix Output(nb::handle array);
   // A copy of a vector of integers. Python sees an IndexError unless each is at least 0 and below `rows`.

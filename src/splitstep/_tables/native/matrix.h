@@ -31,6 +31,13 @@ struct Matrix {
   }
 };
 
+// Rows that may lie anywhere, each of `width` consecutive elements. It does not own them.
+struct StridedRows {
+  std::vector<const char*> rows;
+  int64_t width;
+  Dtype dtype;
+};
+
 // Row ids that have been checked. They are a copy, so that no other thread can change them afterwards.
 using Ids = std::vector<int64_t>;
 

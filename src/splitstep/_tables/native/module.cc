@@ -119,7 +119,7 @@ void SegmentSums(const nb::tuple& jobs) {
   for (const nb::handle job : jobs) {
     const auto [values, segments, out] = Fields<3>(job);
     const Matrix total = arrays.Output(out);
-    sums.push_back({arrays.Input(values), arrays.RowIds(segments, total.rows), total});
+    sums.push_back({arrays.InputRows(values, out), arrays.RowIds(segments, total.rows), total});
   }
   WithoutGil([&] { SumSegments(sums); });
 }

@@ -91,13 +91,14 @@ RowSums Plan(const SegmentSum& job) {
   const auto& [values, segments, out] = job;
   Require(IsFloat(values.dtype) && IsFloat(out.dtype),
           "Only bfloat16, float16, float32 and float64 can be summed.");
-  Require(values.rows == static_cast<int64_t>(segments.size()), "There must be one segment for each row.");
+  const int64_t rows = values.rows.size();
+  Require(rows == static_cast<int64_t>(segments.size()), "There must be one segment for each row.");
   Require(values.width == out.width, "The rows are not as wide as their sums.");
-  RowSums sums{values.dtype, std::vector<Addend>(values.rows), std::vector<int64_t>(out.rows + 2), out};
+  RowSums sums{values.dtype, std::vector<Addend>(rows), std::vector<int64_t>(out.rows + 2), out};
   // A counting sort. The counts lie two places on, so that placing the rows leaves the starts behind.
   for (const int64_t segment : segments) ++sums.starts[segment + 2];
   for (int64_t row = 2; row < out.rows + 2; ++row) sums.starts[row] += sums.starts[row - 1];
-  for (int64_t i = 0; i < values.rows; ++i) sums.addends[sums.starts[segments[i] + 1]++] = {values.At(i), 1};
+  for (int64_t i = 0; i < rows; ++i) sums.addends[sums.starts[segments[i] + 1]++] = {values.rows[i], 1};
   sums.starts.pop_back();
   return sums;
 }

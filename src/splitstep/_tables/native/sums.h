@@ -14,7 +14,7 @@ namespace splitstep {
 // Row r of `out` becomes the sum of the rows i of `values` with `segments[i] == r`, or zero if there is none.
 // REQUIRES: the segments are rows of `out`.
 struct SegmentSum {
-  Matrix values;
+  StridedRows values;
   Ids segments;
   Matrix out;
 };

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from splitstep._engine.engine import Engine
-from splitstep._spec.arrays import Gradient, NDArray
+from splitstep._spec.arrays import Gradient, NDArray, Scratch
 from splitstep._tables import _native
 from splitstep._tables.accumulation import accumulated
 from splitstep._tables.ids import NO_IDS
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class _Received(NamedTuple):
-    """The gradient of one look-up: a row of `values` for each of `positions`."""
+    """The gradient of one look-up: a row of `values`, on any leading axes, for each of `positions`."""
 
     lookup: Lookup
     positions: NDArray
@@ -68,6 +68,7 @@ class BackwardPass:
         self._gradients = gradients
         self._begin_step = begin_step
         self._partitioner = partitioner_of(engine)
+        self._sums = Scratch()
         self._end: weakref.ref[Callable[[], None]] | None = None
         self._rows: list[_Received] = []
         self._wholes: list[tuple[TableHandle, NDArray]] = []
@@ -102,7 +103,12 @@ class BackwardPass:
     def receive(self, lookup: Lookup, gradient: Tensor) -> None:
         """Takes the gradient of a look-up's result."""
         self._open()
-        values = to_numpy(gradient).reshape(-1, *lookup.table.array.shape[1:])
+        # It is often a slice of a wider gradient, which a reshape would copy.
+        values = (
+            to_numpy(gradient)
+            if gradient.dim() >= len(lookup.table.array.shape)
+            else to_numpy(gradient)[None]
+        )
         self._rows.append(_Received(lookup, lookup.positions, values))
 
     def receive_distinct(self, lookup: Lookup, gradient: Tensor) -> None:
@@ -206,11 +212,14 @@ class BackwardPass:
             by_table.setdefault(received.lookup.table, []).append(index)
         sums, jobs = {}, []
         for table, indices in by_table.items():
-            sums[table.param] = np.empty(
-                (batch.counts[table.param], *table.array.shape[1:]), table.array.dtype
-            )
-            values, segments = [rows[i].values for i in indices], [positions[i] for i in indices]
-            jobs.append((_joined(values), _joined(segments), sums[table.param]))
+            # A gradient that this trainer still holds lies in the last buffer.
+            scratch = Scratch() if self._gradients.holds(table) else self._sums
+            total = sums[table.param] = scratch.rows(table.param, table.array, batch.counts[table.param])
+            values, segments = rows[indices[0]].values, positions[indices[0]]
+            if len(indices) > 1:
+                values = np.concatenate([rows[i].values.reshape(-1, *total.shape[1:]) for i in indices])
+                segments = np.concatenate([positions[i] for i in indices])
+            jobs.append((values, segments, total))
         _native.sum_segments(tuple(jobs))
         return sums, batch.unique
 
@@ -237,7 +246,3 @@ def _only_size(sizes: set[int]) -> int:
         f"This trainer's share of the job's loss is not known, since {cause}. Before each backward, set "
         "trainer.weight to the number of examples that the loss is the mean of."
     )
-
-
-def _joined(arrays: list[NDArray]) -> NDArray:
-    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)

@@ -44,6 +44,10 @@ class TableGradients:
         for shard, more in parts.items():
             self._own[shard] = accumulation.accumulated(self._own[shard], more, partitions[shard])
 
+    def holds(self, table: TableHandle) -> bool:
+        """Whether this trainer has a gradient of its own for a table."""
+        return any(table.param in own for own in self._own.values())
+
     def show(self, table: TableHandle) -> None:
         """Gives a table a `.grad`."""
         if table.param not in self._tensors:

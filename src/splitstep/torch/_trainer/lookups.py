@@ -6,7 +6,6 @@ A look-up that the guess does not cover pulls its own.
 
 import contextlib
 import functools
-import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -47,7 +46,7 @@ class IdBatch:
         for index, (param, _) in enumerate(lookups):
             by_table.setdefault(param, []).append(index)
         order = [index for indices in by_table.values() for index in indices]
-        self.all_ids = np.concatenate([lookups[index][1] for index in order])
+        self.all_ids = np.concatenate([lookups[index][1] for index in order], dtype=np.int64)
         spans, stop = [slice(0)] * len(order), 0
         for index in order:
             spans[index] = slice(stop, stop := stop + len(lookups[index][1]))
@@ -73,6 +72,7 @@ class Lookup:
     batch: IdBatch
     index: int
     rows: NDArray | None  # The table's buffer, until the next pull may reuse it.
+    values: NDArray | None = None  # A row for each id, if those were gathered ahead.
     padded: bool = False  # Whether some of its rows take no gradient.
 
     @property
@@ -147,6 +147,7 @@ class Lookups:
         self._thread = _Thread()
         self._learned: dict[tuple[int, bool, int], _Learned] = {}
         self._warned: set[int] = set()
+        self._gathered: set[int] = set()  # The tables of which a look-up has needed a row for each id.
 
     def enter(self, module: nn.Module, inputs: Sequence[Tensor], is_model: bool) -> None:
         """Hears that a module with tables in it is being called."""
@@ -252,7 +253,7 @@ class Lookups:
             guesses = forward.guessed.get(table.param, [])
             for guess in guesses if forward.version == self._engine.shards.version else ():
                 expected = guess.batch.ids[guess.index]
-                if len(expected) == len(flat) and (expected == flat).all():
+                if expected.tobytes() == flat.astype(np.int64, copy=False).tobytes():
                     guesses.remove(guess)
                     return guess
             forward.missed = True
@@ -263,7 +264,9 @@ class Lookups:
             (param, _signed(ids).numpy().reshape(-1)) for param, ids in guesses if ids.dtype in ID_DTYPES
         ]
         with contextlib.suppress(_BadIdError):  # If the guess was right, the look-up raises it again.
-            for lookup in self._pull(wanted, self._thread.guessed_rows, wrap=True) if wanted else ():
+            lookups = self._pull(wanted, self._thread.guessed_rows, wrap=True) if wanted else []
+            _expand([lookup for lookup in lookups if lookup.table.param in self._gathered])
+            for lookup in lookups:
                 forward.guessed.setdefault(lookup.table.param, []).append(lookup)
 
     def _pull(self, wanted: list[tuple[int, NDArray]], scratch: Scratch, wrap: bool = False) -> list[Lookup]:
@@ -282,18 +285,17 @@ class Lookups:
         return [Lookup(self.tables[p], batch, index, rows[p]) for index, (p, _) in enumerate(wanted)]
 
     def _gather(self, weight: TableWeight, lookup: Lookup, shape: tuple[int, ...]) -> Tensor:
-        assert lookup.rows is not None
-        tail = lookup.table.array.shape[1:]
-        values = np.empty((math.prod(shape), *tail), lookup.rows.dtype)
-        _native.gather(((lookup.rows, lookup.positions, values),))
-        return self._attach(
-            weight, lookup, from_numpy(values.reshape((*shape, *tail))), self._backward.receive
-        )
+        if lookup.values is None:
+            self._gathered.add(lookup.table.param)
+            _expand([lookup])
+        assert lookup.values is not None
+        values = lookup.values.reshape(tuple(shape) + lookup.values.shape[1:])
+        return self._attach(weight, lookup, from_numpy(values), self._backward.receive)
 
     def _attach(
         self, weight: TableWeight, lookup: Lookup, values: Tensor, receive: Callable[[Lookup, Tensor], None]
     ) -> Tensor:
-        lookup.rows = None
+        lookup.rows = lookup.values = None
         if lookup.table.device.type != "cpu":
             values = values.to(lookup.table.device)
         return _from_table(weight, [values], partial(receive, lookup)) if torch.is_grad_enabled() else values
@@ -337,6 +339,16 @@ def refuse_with_several_trainers(path: str, max_norm: bool) -> None:
     raise ValueError(
         f"The table {path} has {why}. With several trainers that is not the same training: remove it."
     )
+
+
+def _expand(lookups: list[Lookup]) -> None:
+    """Gives look-ups their `values`, in one call that all the cores share."""
+    moves: list[Any] = []
+    for lookup in lookups:
+        array, positions = lookup.table.array, lookup.positions
+        lookup.values = np.empty((len(positions), *array.shape[1:]), array.dtype)
+        moves.append((lookup.rows, positions, lookup.values))
+    _native.gather(tuple(moves))
 
 
 def _signed(ids: Tensor) -> Tensor:
