@@ -28,20 +28,16 @@ CASES = {
 
 
 def run() -> list[Row]:
-    found = []
+    found, memory = [], []
     for case, settings in CASES.items():
         with tempfile.TemporaryDirectory() as folder:
             _train(f"{folder}/run", *settings, workload.ROWS)
             found.append(_race(folder, case))
-    memory = []
-    for rows in (workload.ROWS, workload.ROWS // 10):
-        with tempfile.TemporaryDirectory() as folder:
-            _train(folder, "adagrad", 1, 0, rows)
-            memory.append(float(_output("-m", __name__, "memory", folder, rows)))
-    return [
-        *found,
-        Row("A reading process's memory", memory[0], "MB", "a tenth of the rows", memory[1], True),
-    ]
+            memory = memory or [float(_output("-m", __name__, "memory", f"{folder}/run", workload.ROWS))]
+    with tempfile.TemporaryDirectory() as folder:
+        _train(folder, "adagrad", 1, 0, workload.ROWS // 10)
+        tenth = float(_output("-m", __name__, "memory", folder, workload.ROWS // 10))
+    return [*found, Row("A reading process's memory", memory[0], "MB", "a tenth of the rows", tenth, True)]
 
 
 def _race(folder: str, case: str) -> Row:
@@ -57,20 +53,8 @@ def _race(folder: str, case: str) -> Row:
 
 
 def _train(folder: str, optimizer: str, saves: int, servers: int, rows: int) -> None:
-    _output(
-        "-m",
-        "splitstep",
-        "run",
-        "--servers",
-        servers,
-        "-m",
-        __name__,
-        "train",
-        folder,
-        rows,
-        optimizer,
-        saves,
-    )
+    launcher = ["-m", "splitstep", "run", "--servers", servers] if servers else []
+    _output(*launcher, "-m", __name__, "train", folder, rows, optimizer, saves)
 
 
 def _output(*arguments: object) -> str:

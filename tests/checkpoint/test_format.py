@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from splitstep import _checkpoint as ck
-from splitstep._checkpoint import manifest, reading
+from splitstep._checkpoint import chain, manifest, reading
 from splitstep._spec.keyed import shard_of
 from tests.checkpoint.helpers import (
     assert_same_bits,
@@ -83,23 +83,26 @@ def test_any_layout_reads_any_other(root, small_chunks, monkeypatch, seed):
     assert max(piece.nbytes for piece in pieces) <= 100
 
 
-@pytest.mark.parametrize("pinned", [False, True])
-def test_single_rows_are_found_through_a_chain_of_many_pages(root, pinned):
-    rng, array = np.random.default_rng(0), random_array((5000, 3))
+@pytest.mark.parametrize(("pinned", "room"), [(False, 10**6), (True, 10**6), (True, 1300), (True, 0)])
+def test_single_rows_are_found_through_a_chain_of_many_pages(root, monkeypatch, pinned, room):
+    monkeypatch.setattr(chain, "_MOST_INDEXED_IDS", room)
+    rng, array = np.random.default_rng(0), random_array((5000, 8))
     saved = save(ck.step_path(root, 0), {"w": array}, stripes=2)
     for step, count in enumerate([2000, 0, 1, 700], start=1):
         ids = rng.integers(len(array), size=count)
-        array[ids] = random_array((count, 3), seed=step)
+        array[ids] = random_array((count, 8), seed=step)
         saved = save(ck.step_path(root, step), {"w": array}, stripes=2, base=saved, changed={"w": ids})
     if pinned:
         saved.chain.pin()
     ids = rng.permutation(len(array))[:900]
     assert saved.chain.take([saved.entry("params", "w")], ids)[1][0].tobytes() == array[ids].tobytes()
+    assert all(index.held <= room for _, index in saved.chain._indexes.values())
     assert_same_bits(saved.read("params"), {"w": array})
 
 
-@pytest.mark.parametrize("stripes", [1, 3])
-def test_rows_with_keys_are_found_and_scanned_in_any_layout(root, small_chunks, stripes):
+@pytest.mark.parametrize(("stripes", "room"), [(1, 0), (1, 1000), (3, 110)])
+def test_rows_with_keys_are_found_and_scanned_in_any_layout(root, small_chunks, monkeypatch, stripes, room):
+    monkeypatch.setattr(chain, "_MOST_INDEXED_IDS", room)
     rng, table, saved = np.random.default_rng(0), {}, None
     entry = ck.Entry("params", "t", (0, 2), "float32", stripes, keyed=True)
     pool = np.append(rng.integers(-(2**63), 2**63, 400), [0, -1, 2**63 - 1, -(2**63)])
@@ -113,6 +116,7 @@ def test_rows_with_keys_are_found_and_scanned_in_any_layout(root, small_chunks, 
         ck.commit(pending, ck.prepare(pending, ck.Manifest(step, 0, ()), [ck.write(pending, groups)], saved))
         saved = ck.open_checkpoint(root)
     saved.verify()
+    saved.chain.pin()
     assert saved.chain.keys(entry).tolist() == sorted(table)
     found, (values,) = saved.chain.take([entry], pool)
     assert dict(zip(pool[found].tolist(), map(bytes, values[found]), strict=True)) == table

@@ -7,6 +7,7 @@
 | `reading` | `CheckpointReader`: a checkpoint's arrays by part and path |
 | `keyed` | A keyed table's keys, less the expired, and what each reads |
 | `chain` | Reads rows as they were saved, through the links of an incremental checkpoint |
+| `row_index` | Finds the link that has the newest copy of a row |
 | `contents` | Where the rows lie, and the manifest file |
 | `columns` | Rows as bytes, and their checksums |
 | `format_1` | The zarr chunks of the first format |

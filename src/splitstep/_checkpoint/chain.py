@@ -4,7 +4,9 @@ A stripe of an array is its newest whole copy in the chain, overlaid with the ro
 Every read is checked, and raises `DamagedError` naming the array and the file.
 """
 
+import itertools
 import math
+import threading
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,17 +15,19 @@ from typing import Any, TypeVar
 import numpy as np
 
 from splitstep._checkpoint import folders
-from splitstep._checkpoint.columns import BadFileError, ChunkIndex, Column, VolumeFiles
+from splitstep._checkpoint.columns import BadFileError, ChunkIndex, Column, VolumeFiles, take_mapped
 from splitstep._checkpoint.contents import IDS_IN_PAGE, Contents, StoredRows
 from splitstep._checkpoint.errors import ReplacedError, damaged, storage_errors
 from splitstep._checkpoint.manifest import Entry
 from splitstep._checkpoint.parallel import in_parallel
+from splitstep._checkpoint.row_index import RowIndex
 from splitstep._checkpoint.storage import Location
 from splitstep._spec.arrays import NDArray
 from splitstep._spec.keyed import shard_of
 
 T = TypeVar("T")
 _MOST_PINNED_FILES = 256  # Each holds a file descriptor.
+_MOST_INDEXED_IDS = 2**22  # Of all the arrays together. Each takes up to about 50 bytes.
 _SCAN_BYTES = 32 * 2**20
 
 
@@ -38,6 +42,9 @@ class Link:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Link, (self.folder, self.contents, self.files)
+
+
+Layer = tuple[Link, StoredRows]
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +62,11 @@ class Chain:
     def __init__(self, links: Sequence[Link]) -> None:
         self.links = tuple(links)
         self.path = links[0].folder
+        self._indexes: dict[Entry, tuple[list[Layer], RowIndex]] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type["Chain"], tuple[Sequence[Link]]]:
+        return Chain, (self.links,)
 
     def pin(self) -> None:
         """Maps the files into memory where that is possible, so that they outlast pruning."""
@@ -102,23 +114,20 @@ class Chain:
         Row numbers must be in range. The rows of keys that are not found are undefined.
         """
         first = entries[0]
-        found = np.ones(len(ids), bool)
         if first.stripes == 1 and (layers := self._layers(first, 0))[0][1].ids is None:
-            return found, [self._gather(*layers[0], entry, ids) for entry in entries]
-        values = [entry.empty(len(ids)) for entry in entries]
-        stripes = shard_of(ids, first.stripes) if first.keyed else ids % first.stripes
-        for stripe in np.flatnonzero(np.bincount(stripes)).tolist():
-            missing = np.flatnonzero(stripes == stripe)
-            for link, stored in self._layers(first, stripe):
-                if stored.ids is None:
-                    places, rows, missing = missing, ids[missing] // first.stripes, missing[:0]
-                else:
-                    here, rows = self._checked(link, first, _search, link, stored, ids[missing])
-                    places, rows, missing = missing[here], rows[here], missing[~here]
-                for entry, out in zip(entries, values, strict=True):
-                    out[places] = self._gather(link, stored, entry, rows)
-            found[missing] = False
-        return found, values
+            return np.ones(len(ids), bool), [self._gather(*layers[0], entry, ids) for entry in entries]
+        layers, index = self._index(first)
+        numbers, rows = index.locate(
+            ids, lambda number, some: self._checked(layers[number][0], first, _search, *layers[number], some)
+        )
+        order = np.argsort(numbers, kind="stable")
+        edges = numbers[order].searchsorted(np.arange(len(layers) + 1)).tolist()
+        spans = zip(layers, itertools.pairwise(edges), strict=True)
+        parts = [(*layer, slice(start, stop)) for layer, (start, stop) in spans if start < stop]
+        rows, back = rows[order], np.empty_like(order)
+        back[order] = np.arange(len(ids))
+        found = numbers < len(layers)
+        return found, [self._gather_parts(parts, entry, rows).take(back, 0) for entry in entries]
 
     def scan(
         self, entries: Sequence[Entry], stripe: int, stripes: int
@@ -146,6 +155,12 @@ class Chain:
         keys = np.concatenate([self._checked(link, entry, _ids, link, s, 0, s.rows) for link, s in layers])
         keys.sort(kind="stable")  # It merges the sorted runs.
         return keys[np.append(True, keys[1:] != keys[:-1])] if len(keys) else keys
+
+    def index_like(self, other: "Chain") -> None:
+        """Makes now the indexes that `other` has needed, so that no look-up waits for them."""
+        for entry in list(other._indexes):
+            if (entry, 0) in self.links[0].contents.by_stripe:
+                self._index(entry)
 
     def check_sizes(self) -> None:
         """Raises if a volume is missing or has the wrong size. It reads a few bytes of each."""
@@ -176,7 +191,7 @@ class Chain:
         volumes = ((link, volume) for link in links for volume in link.contents.volumes.values())
         return [_Task(link, None, partial(link.files.check_end, volume)) for link, volume in volumes]
 
-    def _layers(self, entry: Entry, stripe: int) -> list[tuple[Link, StoredRows]]:
+    def _layers(self, entry: Entry, stripe: int) -> list[Layer]:
         """Returns the stored rows that make up a stripe, newest first. Only the last are whole."""
         layers = []
         for link in self.links:
@@ -186,6 +201,33 @@ class Chain:
             if not stored.incremental:
                 return layers
         raise damaged(self.path, f"no checkpoint that it builds on has all of {entry.name}")
+
+    def _index(self, entry: Entry) -> tuple[list[Layer], RowIndex]:
+        """Returns the layers of all an array's stripes, and their index, which the first call makes."""
+
+        def ids_of(number: int) -> NDArray:
+            link, stored = layers[number]
+            return self._checked(link, entry, _ids, link, stored, 0, stored.rows)
+
+        with self._lock:
+            if entry not in self._indexes:
+                layers = [layer for stripe in range(entry.stripes) for layer in self._layers(entry, stripe)]
+                room = _MOST_INDEXED_IDS - sum(index.held for _, index in self._indexes.values())
+                self._indexes[entry] = layers, RowIndex(entry, [s for _, s in layers], ids_of, room)
+            return self._indexes[entry]
+
+    def _gather_parts(
+        self, parts: Sequence[tuple[Link, StoredRows, slice]], entry: Entry, rows: NDArray
+    ) -> NDArray:
+        """Reads each span of `rows` from its own layer. Rows beyond the spans are undefined."""
+        out = entry.empty(len(rows))
+        if out.size:
+            columns = [(link.files, stored.columns[entry], span) for link, stored, span in parts]
+            read = take_mapped(columns, rows, out.reshape(len(rows), -1).view(np.uint8))
+            for link, stored, span in () if read.all() else parts:
+                if not read[span].all():
+                    out[span] = self._gather(link, stored, entry, rows[span])
+        return out
 
     def _gather(
         self, link: Link, stored: StoredRows, entry: Entry, rows: NDArray, bulk: bool = False

@@ -11,8 +11,8 @@ import hashlib
 import itertools
 import mmap
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -21,6 +21,7 @@ import numpy as np
 
 from splitstep._checkpoint.storage import Location
 from splitstep._spec.arrays import NDArray
+from splitstep._tables import _native
 
 CHUNK_BYTES = 4 * 2**20
 CHECKSUM_BYTES = 4
@@ -79,12 +80,19 @@ class VolumeFiles:
                     raise BadFileError(f"{file.name} is cut short")
             offset, out = offset + count, out[count:]
 
+    def matrix(self, column: "Column") -> NDArray | None:
+        """Returns a column's bytes in place and unchecked, if its volume is mapped."""
+        if (mapped := self._mapped(column.volume)) is None:
+            return None
+        return np.ndarray((column.rows, column.row_bytes), np.uint8, mapped, column.offset)
+
     def gather(self, column: "Column", rows: NDArray) -> NDArray:
         """Returns the rows of a column that have these numbers, unchecked."""
         volume, size = column.volume, column.row_bytes
-        if (mapped := self._mapped(volume)) is not None:
-            return np.ndarray((column.rows, size), np.uint8, mapped, column.offset).take(rows, 0)
         out = np.empty((len(rows), size), np.uint8)
+        if (matrix := self.matrix(column)) is not None:
+            _native.gather(((matrix, rows, out),))
+            return out
         offsets = column.offset + rows * size
         numbers, starts = np.divmod(offsets, volume.file_bytes)
         in_two_files = starts + size > volume.file_bytes
@@ -216,6 +224,26 @@ class Column:
         return f"{names} from byte {offset % self.volume.file_bytes:,}"
 
 
+def take_mapped(parts: Sequence[tuple[VolumeFiles, Column, slice]], rows: NDArray, out: NDArray) -> NDArray:
+    """Copies each span of `rows` from its own column to `out`, in one pass. Returns which rows are sound.
+
+    The others are not mapped, have no checks of their own or are damaged, which `Column.take` tells apart.
+    """
+    checks, salts = np.empty((len(rows), CHECKSUM_BYTES), np.uint8), np.zeros(len(rows), np.int64)
+    moves = []
+    for files, column, span in parts:
+        with suppress(BadFileError):
+            matrix, stored = files.matrix(column), column.row_checks and files.matrix(column.row_checks)
+            if matrix is not None and stored is not None:
+                moves += [(matrix, some := rows[span], out[span]), (stored, some, checks[span])]
+                salts[span] = column.salt
+    if not moves:
+        return np.zeros(len(rows), bool)
+    _native.gather(tuple(moves))
+    sound: NDArray = (hash_rows(out, rows, salts) == checks.view(np.uint32)[:, 0]) & (salts != 0)
+    return sound
+
+
 def choose_chunk(row_bytes: int) -> tuple[int, int]:
     return (
         (CHUNK_BYTES // max(1, row_bytes), max(1, row_bytes))
@@ -234,7 +262,7 @@ def row_salt(volume: str, offset: int) -> int:
     return zlib.crc32(f"{volume}@{offset}".encode()) + 1
 
 
-def hash_rows(matrix: NDArray, numbers: NDArray, salt: int) -> NDArray:
+def hash_rows(matrix: NDArray, numbers: NDArray, salt: int | NDArray) -> NDArray:
     """Returns 32 bits for each row of contiguous bytes, which depend on its bytes and its number.
 
     It is multiply-shift hashing, which NumPy does for all rows in one call, as it cannot do a CRC.

@@ -92,4 +92,6 @@ def _open(folder: Location, trusted: CheckpointReader | None, verify: bool) -> C
     chain.check_sizes()
     if verify:
         chain.verify(trusted={group for _, group in known})
+    if trusted:
+        chain.index_like(trusted.chain)
     return CheckpointReader(chain)
