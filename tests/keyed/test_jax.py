@@ -129,10 +129,42 @@ def test_a_key_that_a_float_may_have_rounded_is_an_error(trainer, rows):
         trainer.apply(function, np.array([2.0**24 + 1]))
 
 
-@pytest.mark.parametrize("look_up", [lambda table: table[np.array([-1])], lambda table: table.take(KEYS, 0)])
-def test_keys_that_a_function_closes_over_are_an_error(trainer, look_up):
-    with pytest.raises(OverflowError, match="is from a constant array"):
-        trainer.apply(lambda params, _: look_up(params["table"]), KEYS)
+HASHES = ss.hash_keys(["unknown", "other"])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda t, k: t[np.array([-1])],
+        lambda t, k: t.take(KEYS, 0),
+        lambda t, k: t[ss.hash_keys("unknown")],
+        lambda t, k: t[jnp.where(k == 0, HASHES[0], k)],
+        lambda t, k: k == HASHES[0],
+        lambda t, k: jnp.isin(k, HASHES),
+    ],
+)
+def test_keys_that_a_function_closes_over_are_an_error(trainer, function):
+    with pytest.raises(OverflowError, match="constant, of which JAX drops the top bits"):
+        trainer.apply(lambda params, keys: function(params["table"], keys), KEYS)
+
+
+def test_constants_that_are_no_keys_are_no_error(trainer):
+    def function(params, keys, numbers):
+        hashed = look_up(params, numbers * np.int32(40_503_001) % np.int32(1_000_003))
+        drawn = look_up(params, jax.random.randint(jax.random.key(0), (2,), 0, np.int32(10**6)))
+        return jnp.isin(keys, np.array([-1, 5])), keys < 10**6, keys == 2**31 - 1, hashed, drawn
+
+    found = trainer.apply(function, KEYS, np.arange(2, dtype=np.int32))
+    np.testing.assert_array_equal(found[:3], [np.isin(KEYS, [-1, 5]), KEYS < 10**6, KEYS == 2**31 - 1])
+
+
+def test_keys_that_jax_narrows_before_the_step_do_not_pass_in_silence():
+    with pytest.raises(OverflowError, match=r"state\['seen'\] holds -9223372036854775808"):
+        make_trainer(optax.sgd(1), state={"seen": KEYS})
+    with pytest.raises(OverflowError, match=r"params\['vocabulary'\] holds"):
+        ss.Trainer(loss_fn, optax.sgd(1), {"table": np.ones(2), "vocabulary": KEYS}, keyed=["table"])
+    with pytest.warns(UserWarning, match=r"keys for params\['table'\] are in a JAX array"):
+        make_trainer(optax.sgd(1)).apply(look_up, jnp.asarray(KEYS))
 
 
 def test_a_step_that_fails_changes_nothing_and_aux_keeps_keys():
@@ -263,6 +295,10 @@ def test_other_uses_of_a_keyed_table_are_refused(trainer):
         trainer.apply(lambda params, keys: params["table"][keys] @ params["table"].T, KEYS)
     with pytest.raises(ValueError, match="is keyed, so its rows have no order"):
         trainer.apply(lambda params, keys: params["table"][keys] + params["table"][-1], KEYS)
+    with pytest.raises(TypeError, match="hash_keys turns strings"):
+        trainer.apply(look_up, np.array(["alice"]))
+    with pytest.raises(ValueError, match="which has one row"):
+        ss.Trainer(loss_fn, optax.sgd(1), np.ones((1, 3)), keyed=["*"])
     with pytest.raises(ValueError, match="Geo"):
         ss.transpile(
             loss_fn, optax.sgd(1), init, batches(1)[0], servers=1, strategy=ss.Geo(2), keyed=["table"]

@@ -70,6 +70,20 @@ def test_bags_and_a_frozen_state_on_four_devices():
         assert_close(trainer.params(), table - 0.1 * gradient)
 
 
+def test_bags_of_keys_on_four_devices():
+    def loss_fn(table, bags):
+        return (bags.pool(table[bags.values], "mean") ** 2).mean()
+
+    keys, rng = np.arange(-4, 4) << 32, np.random.default_rng(0)
+    rows = ss.Ragged(rng.integers(8, size=40), [0, 30, 1, 0, 9, 0, 0, 0])
+    with ss.Trainer(loss_fn, optax.sgd(0.1), rng.normal(size=(9, 4)), keyed=["*"]) as trainer:
+        table = np.asarray(trainer.apply(lambda table, keys: table[keys], keys))
+        trainer.step(ss.Ragged(keys[rows.values], rows.lengths))
+        assert_close(
+            trainer.params(), ss.KeyedRows(keys, table - 0.1 * jax.jit(jax.grad(loss_fn))(table, rows))
+        )
+
+
 def test_batches_may_lie_on_any_devices():
     devices, optimizer = jax.devices(), optax.sgd(0.1)
     spread = jax.NamedSharding(jax.sharding.Mesh(devices[::-1], "theirs"), jax.P("theirs"))

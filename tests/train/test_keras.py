@@ -49,6 +49,14 @@ def test_trainers_draw_their_own_masks_from_a_seed_state(recipe):
     assert 0.4 < np.mean(first == second) < 0.6
 
 
+def test_an_embedding_takes_64_bit_keys(recipe):
+    keys, path = np.array([[-(2**63), 2**32, 2**33], [2**33, 0, -1]]), "model/item/embeddings"
+    options = {"state": recipe["state"], "keyed": [path]}
+    with ss.Trainer(recipe["loss_fn"], optax.sgd(0.1), recipe["params"], **options) as trainer:
+        trainer.step({"ids": keys, "label": np.ones(2)})
+        assert trainer.params()[path].keys.tolist() == np.unique(keys).tolist()
+
+
 def test_a_model_as_init_is_pointed_to_the_recipe(recipe):
     with pytest.raises(TypeError, match=r"Keras model.*docs/keras\.md"):
         ss.Trainer(recipe["loss_fn"], optax.sgd(0.1), recipe["model"])

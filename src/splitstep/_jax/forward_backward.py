@@ -51,6 +51,7 @@ class ForwardBackward:
         self._resident: dict[int, tuple[NDArray, Array]] = {}  # Large arrays of state, and their copies.
         self._traces: OrderedDict[Hashable, Compiled] = OrderedDict()
         self._latest: tuple[Compiled, UniqueIds] | None = None  # Of the loss, for the plan.
+        self._warned_of_keys = False
         model, geo = transpiler.model, isinstance(transpiler.strategy, Geo)
         self._update_by_rows = frozenset(filter(model.updated_by_rows, model.trained) if geo else ())
 
@@ -139,9 +140,23 @@ class ForwardBackward:
             compiled = self._traces[key] = Compiled(
                 program, "" if function else "_gradient", call, self._engine.model
             )
+        if self._engine.model.keyed and not (self._frontend.x64 or self._warned_of_keys):
+            self._warn_of_narrowed_keys(compiled, call)
         if len(self._traces) > _MOST_TRACES:
             self._traces.popitem(last=False)
         return compiled
+
+    def _warn_of_narrowed_keys(self, compiled: Compiled, call: FlatCall) -> None:
+        """Keys that a loader has made JAX arrays of have lost their top bits, and nothing shows it."""
+        model, first = self._engine.model, len(self._engine.state)
+        for table in (table for table in compiled.program.lookups.tables if table.leaf in model.keyed):
+            sources = [call.arrays[n - first] for n in table.sources if 0 <= n - first < call.batch_arrays]
+            if any(isinstance(array, jax.Array) and array.dtype.name.endswith("int32") for array in sources):
+                self._warned_of_keys = True
+                return warn(
+                    f"The keys for params{model.params[table.leaf].path} are in a JAX array of 32 bits. If "
+                    "they had 64, jnp.asarray or jax.device_put has dropped the rest. Keep them in NumPy."
+                )
 
     def _state(self) -> list[Array]:
         """The model's state. A large array goes to the devices once for each value that it takes."""

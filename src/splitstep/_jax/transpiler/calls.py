@@ -18,6 +18,7 @@ _FRAME_ADVICE = (
     "A data frame becomes one 2-D array. To keep its columns' names and dtypes, pass a dict of them, "
     "such as dict(frame) in pandas."
 )
+_TEXT_ADVICE = " splitstep.hash_keys turns strings into keys for a keyed table."
 
 
 class _TracedArgument(NamedTuple):
@@ -124,7 +125,7 @@ def flatten_call(batch: PyTree, args: tuple[PyTree, ...], copy: bool = False, pa
                 frames.append(_path((batch, args), position))
             if original.dtype.kind in "OSUMm" or original.dtype.names:
                 path = _path((batch, args), position)
-                advice = f" {_FRAME_ADVICE}" if is_frame else ""
+                advice = f" {_FRAME_ADVICE}" if is_frame else _TEXT_ADVICE * (original.dtype.kind in "OSU")
                 raise TypeError(
                     f"{path} has dtype {original.dtype}, and JAX computes only with numbers.{advice}"
                 )

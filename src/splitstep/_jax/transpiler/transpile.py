@@ -15,6 +15,7 @@ from splitstep._jax.transpiler.calls import (
     flatten_optimizer_args,
 )
 from splitstep._jax.transpiler.keyed.calls import with_high_halves
+from splitstep._jax.transpiler.keyed.settings import require_no_wide_keys
 from splitstep._jax.transpiler.leaves import PyTree, TreeSpec
 from splitstep._jax.transpiler.loss.advice import advice
 from splitstep._jax.transpiler.loss.programs import TrainerProgram, trace_apply, trace_loss
@@ -50,6 +51,8 @@ class Transpiler:
     ) -> None:
         self.loss_fn, self.has_aux, self.trainers, self.strategy = loss_fn, has_aux, trainers, strategy
         self.model = with_keyed_tables(trace_model(loss_fn, optimizer, init, lazy, tables), keyed)
+        if self.model.keyed:
+            require_no_wide_keys("params", init)
         if isinstance(strategy, Geo):  # It reads every row that has changed, at each synchronization.
             self.model = dataclasses.replace(self.model, catch_up=False)
         self._warned_of: set[str] = set()
@@ -61,6 +64,8 @@ class Transpiler:
         """The first value of the state that the loss carries, by path."""
         if state is None:
             return {}
+        if self.model.keyed:
+            require_no_wide_keys("state", state)
         arrays, self._state = start_state(state, jax.random.key(seed))
         return {leaf.path: array for leaf, array in zip(self._state.leaves, arrays, strict=True)}
 

@@ -9,5 +9,5 @@ the high half holds nothing. The padding of a `Ragged` is followed in the same w
 | `calls` | Splits a call's keys into halves, and joins those of the results |
 | `rewrite` | Replays a jaxpr with the high halves, the checks and the keyed look-ups in it |
 | `values` | `Keys`, the traced value that has both halves, and the operations on it |
-| `settings` | Checks that the optimizer can train a keyed table |
+| `settings` | Checks the optimizer and the start values of a model with keyed tables |
 """

@@ -4,7 +4,7 @@ Whether a key overflows is known only when the program runs. So the replay also 
 first check that fails, and the host raises that check's error before the step counts.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, JaxprEqn, primitives
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, primitives
 
 from splitstep._jax.transpiler.jaxprs import (
     CALLS,
@@ -44,6 +44,8 @@ _ELEMENTWISE = {
     *("abs", "add", "and", "clamp", "convert_element_type", "div", "max", "min", "mul", "neg", "not", "or"),
     *("rem", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sub", "xor"),
 }
+_TAKE_KEYS = {*MOVES, "convert_element_type", "eq", "ne"}
+_PASS_KEYS = "Pass it in the batch, or as a further argument, in a NumPy array."
 Value = Any  # An array, `Keys`, or one of the classes below.
 
 
@@ -110,12 +112,17 @@ class KeyRewriter:
         for eqn in program.jaxpr.eqns:
             self._around.append(eqn)
             with in_place_of(eqn):
-                results = self._equation(eqn, operands := read(known, eqn.invars))
+                results = self._equation(eqn, operands := self._operands(eqn, known))
                 if self._has_bags and eqn.primitive in (primitives.gather_p, primitives.dynamic_slice_p):
                     results = [values.without_padding(eqn, results[0], operands[1:])]
                 known.update(zip(eqn.outvars, results, strict=True))
             self._around.pop()
         return read(known, program.jaxpr.outvars)
+
+    def _operands(self, eqn: JaxprEqn, known: Mapping[Any, Value]) -> list[Value]:
+        if self._declared_rows and (eqn.primitive.name in _TAKE_KEYS or eqn.primitive in CALLS):
+            return [values.literal(atom) if isinstance(atom, Literal) else known[atom] for atom in eqn.invars]
+        return read(known, eqn.invars)
 
     def _equation(self, eqn: JaxprEqn, operands: list[Value]) -> Sequence[Value]:
         name = eqn.primitive.name
@@ -157,6 +164,12 @@ class KeyRewriter:
                 ]
                 return values.move(eqn, args)
         if name in COMPARISONS and any(k.narrowed for k in keys) and not any(k.index for k in keys):
+            for flagged in (k for k in keys if k.flags is not None and name in ("eq", "ne")):
+                self._check(
+                    values.looks_truncated(flagged),
+                    f"A key is compared{self._place()} with a large constant, of which JAX drops the top "
+                    f"bits. {_PASS_KEYS}",
+                )
             return [values.compare(name, *map(as_keys, operands))]
         if name == "convert_element_type" and (result := self._cast(eqn, operands[0])) is not None:
             return [result]
@@ -208,8 +221,8 @@ class KeyRewriter:
             )
             self._check(
                 keys.flags & CAPTURED != 0,
-                f"A key for params{table.path}{self._place()} is from a constant array, of which JAX drops "
-                "the top bits. Pass the keys in the batch, or as a further argument.",
+                f"A key for params{table.path}{self._place()} is from a constant, of which JAX drops the "
+                f"top bits. {_PASS_KEYS}",
             )
         read_or_not = jnp.where(keys.flags_or_zeros() & PADDING != 0, np.int32(NO_ROW), np.int32(0))
         marked = jnp.stack([part.ravel() for part in (keys.low, keys.high, read_or_not)], axis=1)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn
+from jax.extend.core import JaxprEqn, Literal
 
 from splitstep._jax.transpiler.jaxprs import bind
 from splitstep._spec.arrays import Array
@@ -18,7 +18,9 @@ from splitstep._spec.arrays import Array
 # The bits of `Keys.flags`.
 PADDING = 1  # It pads a `Ragged`, and is no key.
 ROUNDED = 2  # It was a float too large for every integer near it to be one.
-CAPTURED = 4  # It is from an array that the function closes over, which JAX has narrowed or wrapped unseen.
+CAPTURED = 4  # It is from a constant of the function, which JAX may have narrowed or wrapped unseen.
+
+_SMALL = 2**16  # What JAX leaves of a hash is almost never as near to 0, nor as far as the ends of int32.
 
 _FIRST, _ALL = slice(1), slice(None)
 # The primitives that only move elements, and which of their operands they move.
@@ -148,6 +150,22 @@ def captured(constant: Any) -> Any:
     if not (getattr(constant, "shape", ()) and jnp.issubdtype(constant.dtype, jnp.integer)):
         return constant
     return replace(as_keys(constant), flags=jnp.full(constant.shape, CAPTURED, np.int32))
+
+
+def literal(atom: Literal) -> Any:
+    """Return a scalar of a jaxpr, flagged if it may be the low half of a key. Python's integers never are."""
+    aval: Any = atom.aval
+    if not jnp.issubdtype(aval.dtype, jnp.integer) or aval.dtype.itemsize != 4 or aval.weak_type:
+        return atom.val
+    if abs(value := int(atom.val)) < _SMALL or value in (-(2**31), 2**31 - 1):
+        return atom.val
+    return replace(as_keys(atom.val), flags=jnp.asarray(CAPTURED, np.int32))
+
+
+def looks_truncated(keys: Keys) -> Array:
+    """Return where keys are constants, and too large to be taken for what the user wrote."""
+    large = (keys.array >= _SMALL) | (keys.low <= -_SMALL)
+    return large & (keys.flags_or_zeros() & CAPTURED != 0)
 
 
 def with_flags_of(result: Array, operands: Sequence[Any]) -> Keys | Array:
