@@ -8,6 +8,7 @@ import optax
 import pytest
 
 import splitstep as ss
+from splitstep._checkpoint import open_checkpoint
 from tests.cluster.memory import run_cluster
 
 STRATEGIES = [
@@ -126,6 +127,22 @@ def test_a_callback_comes_between_a_step_and_the_next_batch():
             trainer.evaluate(predict, [], reduce="mean")
         with pytest.raises(TypeError, match="iterable of batches"):
             trainer.evaluate(predict, {"ids": np.arange(2)})
+
+
+@pytest.mark.parametrize("strategy", [ss.AllReduce(), ss.Servers(staleness=1), ss.Geo(every=3)], ids=str)
+def test_a_checkpoint_holds_what_the_callback_of_its_step_did(strategy, tmp_path):
+    def script(job):
+        def callback(trainer):
+            trainer.extra["calls"] = trainer.extra.get("calls", 0) + 1
+            return trainer.extra["calls"] == 3
+
+        options = {"strategy": strategy, "checkpoint": ss.Checkpoint(tmp_path, every=4)}
+        with ss.Trainer(loss_fn, optax.sgd(0.1), PARAMS, **options) as trainer:
+            trainer.fit(batches_of(job, [100, 1]), every=4, callback=callback)
+
+    run(script, strategy, trainers=2)
+    extras = [open_checkpoint(path).manifest.extra for path in sorted(tmp_path.glob("step-*"))]
+    assert [list(extra) for extra in extras] == [[{"calls": calls}] * 2 for calls in (1, 2, 3)]
 
 
 COUNTERS = {"counts": np.zeros(40, np.int32), "total": 0, "top": np.int8(-1), "least": np.inf, "steps": 0}

@@ -102,6 +102,12 @@ def test_verify_finds_a_mean_that_counts_the_padding():
         verify(jnp.mean)
 
 
+def test_evaluate_joins_bags_without_their_padding():
+    trainer = ss.Trainer(lambda table, _: table.sum(), optax.sgd(1.0), TABLE)
+    batches = map(ss.Ragged.from_lists, [LISTS[:3], LISTS[3:]])
+    assert as_lists(trainer.evaluate(lambda _, bags: {"bags": bags}, batches)["bags"]) == LISTS
+
+
 def test_a_thousand_batches_take_a_handful_of_shapes():
     rng, one, many = np.random.default_rng(2), set(), set()
     for _ in range(1000):

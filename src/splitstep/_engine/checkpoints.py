@@ -164,6 +164,13 @@ class CheckpointManager:
         if signals.received:
             self.obey_signal()
 
+    def after_callback(self) -> None:
+        """Makes a save that fell due in the step before `fit`'s callback, and has waited for it."""
+        with self._engine.lock:
+            if self._is_due():
+                self._engine.check("fit")
+                self.after_step()
+
     def save_last_steps(self) -> None:
         """At a clean close, when all trainers are idle: saves the series unless it is up to date."""
         if self._series and (self._replaceable or self._version != self._saved_version):
@@ -190,6 +197,8 @@ class CheckpointManager:
 
     def _is_due(self) -> bool:
         if self._options is None or self._series is None:
+            return False
+        if self._engine.callback and self._engine.callback.is_due():  # Else a job that resumed would miss it.
             return False
         every, seconds, (step, since) = self._options.every, self._options.seconds, self._due_from
         return (

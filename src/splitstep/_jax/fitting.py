@@ -58,8 +58,11 @@ class BatchSource:
                 if callback is not None and callback.is_due(steps_ahead=1):
                     finish()
                     self._before = None  # What the callback does to `extra` stands, even if it raises.
-                    if callback.is_due() and callback.run():
-                        return
+                    if callback.is_due():
+                        stop = callback.run()
+                        self._checkpoints.after_callback()
+                        if stop:
+                            return
                     self._before = self._copy_extra()
         except BaseException:
             self._set_extra(self._before)

@@ -159,6 +159,15 @@ def pad_together(features: Sequence[Ragged]) -> list[Ragged]:
     return padded
 
 
+def without_padding(tree: Any) -> Any:
+    """Return a function's results with the bags in them as they were given."""
+    return jax.tree.map(
+        lambda leaf: jax.tree.map(np.asarray, leaf)[:] if isinstance(leaf, Ragged) else leaf,
+        tree,
+        is_leaf=lambda node: isinstance(node, Ragged),
+    )
+
+
 def _padded(bags: Ragged, count: int, capacity: int) -> Ragged:
     def extended(part: Array, filler: Array) -> NDArray:
         result = np.empty((capacity, *part.shape[1:]), part.dtype)

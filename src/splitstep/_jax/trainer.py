@@ -25,6 +25,7 @@ from splitstep._jax.forward_backward import ForwardBackward, RunningStep
 from splitstep._jax.frontend import JaxFrontend
 from splitstep._jax.inputs import StepInput, Weight, step_input
 from splitstep._jax.keys import step_key
+from splitstep._jax.ragged import without_padding
 from splitstep._jax.transpiler.calls import flatten_call
 from splitstep._jax.transpiler.leaves import PyTree
 from splitstep._jax.transpiler.model import Lazy
@@ -199,12 +200,18 @@ class Trainer:
                     losses.append(self._finish(*step)[0])
                 advance()
 
+        def call_back() -> object:
+            stop = callback and callback(self)
+            # A trainer whose batches have run out takes no step that would do this.
+            engine.checkpoints.committed_extra = engine.checkpoints.copy_extra()
+            return stop
+
         total, iterator = operator.length_hint(batches) or None, iter(batches)
         with self._using("fit"):
             if self._source is None or self._source.iterator is not iterator:
                 self._source = BatchSource(iterator, engine)
         if every is not None and callback is not None:
-            engine.callback = Callback(engine, every, lambda: callback(self))
+            engine.callback = Callback(engine, every, call_back)
         try:
             with engine.progress.bar(engine.model.name, total) as advance:
                 self._source.run(begin, finish, engine.callback)
@@ -241,7 +248,7 @@ class Trainer:
 
         def results() -> Iterator[Results]:
             for batch in batches:
-                pairs, tree = jax.tree.flatten_with_path(self.apply(fn, batch, *args))
+                pairs, tree = jax.tree.flatten_with_path(without_padding(self.apply(fn, batch, *args)))
                 trees[:] = [tree]
                 paths = [jax.tree_util.keystr(path) for path, _ in pairs]
                 pickled = pickle.dumps(tree) if self._transpiler.trainers > 1 else b""
