@@ -17,6 +17,7 @@ MODULES = {"ctr": "ctr.compare"} | {
         "adam",
         "rows",
         "tables",
+        "keyed",
         "memory",
         "scale",
         "checkpoint",

@@ -26,10 +26,14 @@ _SCRAMBLE = 2_654_435_761
 Batch = dict[str, np.ndarray]
 
 
-def batches(trainer: int = 0, rows: int = ROWS) -> Iterator[Batch]:
+def batches(trainer: int = 0, rows: int = ROWS, keyed: bool = False) -> Iterator[Batch]:
     """Endless batches. Clicks depend on the features and on the ids, so there is something to learn."""
     rng = np.random.default_rng(trainer)
-    return itertools.cycle([_batch(rng, rows) for _ in range(BATCHES)])
+    made = [_batch(rng, rows) for _ in range(BATCHES)]
+    if keyed:
+        keys = np.random.default_rng(0).integers(-(2**63), 2**63, rows)
+        made = [batch | {"ids": keys[batch["ids"]]} for batch in made]
+    return itertools.cycle(made)
 
 
 def first_layers() -> list[tuple[np.ndarray, np.ndarray]]:
