@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+import splitstep as ss
 from tests.jobs import ROOT, run_job, start_command
 
 # Runs each example in turn, as its own main script.
@@ -99,3 +100,23 @@ def test_two_days(tmp_path):
     before, after = (figure(f"Tuesday, step {step}: RMSE", printed) for step in (0, 90))
     assert after < min(0.9, before - 0.1)
     assert re.search(rf"^serving step 90: RMSE {after:.4f}; .* may like \w", printed, re.MULTILINE)
+
+
+@pytest.mark.processes
+def test_deepfm_and_clicks(tmp_path):
+    deepfm = ["deepfm.py", "--features", 3, "--best", tmp_path / "best"]
+    runs = {"deepfm": deepfm, "clicks": ["clicks.py", "--steps", 200]}
+    printed = run_examples(runs, "--trainers", 2, "--servers", 1)
+
+    aucs = {
+        int(step): float(auc)
+        for step, auc in re.findall(r"^step (\d+): AUC (\S+) on 8,075 examples$", printed["deepfm"], re.M)
+    }
+    best = ss.Reader(tmp_path / "best").step_count
+    assert list(aucs) == list(range(20, best + 41, 20))
+    assert figure(f"best: step {best}, AUC", printed["deepfm"]) == max(aucs.values()) >= 0.75
+    assert ss.hash_keys("1") in ss.load(tmp_path / "best")["['params']['table_c1']['embedding']"].keys
+
+    assert figure("step 200: loss", printed["clicks"]) <= 0.56  # One rate for all would give 0.62.
+    counts = re.search(r"\['ad'\] is keyed.*: (\d+) rows, .* (\d+) expiries", printed["clicks"])
+    assert 500 <= int(counts[1]) <= 600 and int(counts[2]) >= 290
