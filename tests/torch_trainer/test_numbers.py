@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+import splitstep as ss
 from splitstep.torch._trainer import deferred
 from tests.cluster.memory import run_cluster
 from tests.torch_trainer.cases import CASES, assert_same, run
@@ -25,6 +26,19 @@ def plain(name):
 @pytest.mark.parametrize("name", CASES)
 def test_alone(name):
     assert_same(run(CASES[name], attached=True), plain(name), CASES[name].tolerance)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("Adam with OneCycle", "RMSprop", "two optimizers on one table", "a tied head", "summed losses"),
+        *("clip_grad_value_, foreach", "scaling by hand", "accumulation", "a closure", "zeroing to zeros"),
+        *("freezing and thawing", "reloading", "deepcopy", "model.to"),
+    ],
+)
+def test_with_the_dense_params_on_the_servers(name):
+    for found in run_cluster(lambda job: run(CASES[name], attached=True, strategy=ss.Servers()), 2, 2):
+        assert_same(found, plain(name), CASES[name].tolerance)
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -3,7 +3,8 @@
 A replacement runs the script from the top, so it repeats calls that the other trainers have long finished.
 Those are answered from the journal. It keeps the calls before a model's first step, which every script makes
 again, and those since the last step, which the script may or may not reach. A call is known by its *site*,
-the user's lines that led to it.
+the user's lines that led to it. A PyTorch replacement repeats its last step, so the calls within that are
+kept too.
 """
 
 import os
@@ -46,6 +47,7 @@ class Position(NamedTuple):
     own_steps: int
     frontend: Any  # Plain data.
     callback: CallbackPosition | None
+    repeats: int = 0  # How many of its last commits a replacement comes to again, and skips.
 
 
 class SeriesPosition(NamedTuple):
@@ -82,6 +84,7 @@ class Journal:
 
     prologue: list[FinishedCall] = field(default_factory=list)
     recent: list[FinishedCall] = field(default_factory=list)
+    repeated: list[list[FinishedCall]] = field(default_factory=list)  # Before each commit that is skipped.
     positions: dict[int, Position] = field(default_factory=dict)  # By model.
     series: dict[int, SeriesPosition] = field(default_factory=dict)
     stepped: set[int] = field(default_factory=set)
@@ -109,7 +112,10 @@ class Journal:
 
     def _mark(self, mark: Mark) -> None:
         if mark.position is not None:
-            self.positions[mark.model] = mark.position
+            self.positions[mark.model], repeats = mark.position, mark.position.repeats
+            del self.repeated[max(0, repeats - mark.is_step) :]
+            if repeats and mark.is_step:
+                self.repeated.append(self.recent)
         if mark.series is not None:
             self.series[mark.model] = mark.series
         if mark.is_step:

@@ -37,6 +37,7 @@ class Recovery:
         self.past = Journal()
         self._context = context
         self._replay: deque[FinishedCall] = deque()
+        self._later: deque[list[FinishedCall]] = deque()  # What is replayed after each skipped commit.
         self._thread = _OpScope()
 
     def enter(self) -> Welcome:
@@ -44,7 +45,8 @@ class Recovery:
         context = self._context
         welcome = context.coordinator.ask(COPY_SECONDS, None, Coordinator.enter, context.settings.address)
         self.view, self.past = welcome.view, welcome.journal
-        self._replay = deque(welcome.journal.prologue + welcome.journal.recent)
+        self._later = deque([*self.past.repeated, self.past.recent])
+        self._replay = deque(self.past.prologue + self._later.popleft())
         if context.settings.role == "trainer":
             self.wait_out(ViewChanged())
         return welcome
@@ -90,6 +92,10 @@ class Recovery:
             if (entry := self._replay.popleft())[:2] == (site, op):
                 return entry
         return None
+
+    def skip_commit(self) -> None:
+        """Moves the replay past a commit that the script has come to again. No join is in doubt then."""
+        self._replay, self.past.joins = deque(self._later.popleft()), set()
 
     def note_call(self, site: int | None, op: CollectiveOp) -> Note:
         """The note for a call that is really made."""

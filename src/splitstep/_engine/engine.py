@@ -156,7 +156,8 @@ class Engine:
     def position(self, extra: dict[str, Any], steps_ahead: int = 0) -> Position:
         """What a replacement would go on from."""
         callback = self.callback.position if self.callback else None
-        return Position(extra, self.own_steps + steps_ahead, self.frontend.position(), callback)
+        own_steps, frontend = self.own_steps + steps_ahead, self.frontend
+        return Position(extra, own_steps, frontend.position(), callback, frontend.repeats)
 
     def step(self, result: StepResult | None, extra: dict[str, Any]) -> NDArray | None:
         """Commits this trainer's step. `result` is `None` if its batch had no weight.

@@ -38,6 +38,11 @@ class CheckpointHooks(Protocol):
         """Whether what this trainer keeps is out of date, so that another must be the one to save it."""
         return False
 
+    @property
+    def repeats(self) -> int:
+        """How many commits, up to that of `position`, a replacement's script would come to again."""
+        return 0
+
     def trainer_data(self) -> dict[str, Any]:
         """JSON that is saved for each trainer."""
         return {}

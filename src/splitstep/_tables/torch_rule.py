@@ -127,6 +127,11 @@ def kept_norms(store: Store, edits: Edits, order: float) -> dict[int, float]:
     return partial_norms(edited(store.gradients, edits), order)
 
 
+def kept_params(store: Store) -> frozenset[int]:
+    """A task that gives the params which have such a gradient."""
+    return frozenset(store.gradients)
+
+
 def kept_gradient(store: Store, edits: Edits, param: int) -> Gradient | None:
     """A task that gives one of those gradients."""
     return edited({p: g for p, g in store.gradients.items() if p == param}, edits).get(param)

@@ -11,6 +11,7 @@
 | `optimizers`, `foreign` | What an optimizer keeps on the shards; classes that have no row program |
 | `state_dicts` | `state_dict` and `load_state_dict`, of the model and the optimizers |
 | `frontend`, `snapshots`, `encoding` | What the engine asks for; what a trainer holds, as JSON and arrays |
+| `repeating` | How a replacement trainer finds its place in the loop |
 | `deferred`, `start_values` | Tables that are constructed without memory |
 | `plan` | The plan as users read it |
 """

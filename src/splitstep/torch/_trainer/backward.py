@@ -174,15 +174,17 @@ class BackwardPass:
                     self._gradients.show(table)
                 return
             engine.check("backward")
-            weight = 1.0 if engine.options.sums else _only_size(sizes) if weight is None else weight
-            used = frozenset([*(table.param for table in tables), *dense])
-            used, sums = self._frontend.commit_backward(
-                engine, weight, self._parts(rows, wholes), dense, used
-            )
+            if weight is None:
+                weight = 1.0 if engine.options.sums or engine.client.trainers == 1 else _only_size(sizes)
+            used, parts = frozenset([*(table.param for table in tables), *dense]), self._parts(rows, wholes)
+            served = {n: to_numpy(dense.pop(n)) for n in used if n in dense and n in self._inventory.sharded}
+            for shard, more in engine.shards.split(served, NO_IDS).items():
+                parts[shard].update(more)
+            used, sums = self._frontend.commit_backward(engine, weight, parts, dense, used)
             for number in used:
                 param = params[number]
                 if number not in sums:
-                    self._gradients.show(param.table)  # type: ignore[attr-defined]
+                    self._gradients.show(self._gradients.handles[number])
                 elif param.grad is not None:
                     param.grad += sums[number]
                 else:

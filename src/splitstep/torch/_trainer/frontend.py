@@ -1,22 +1,25 @@
 """Between the engine and one PyTorch model: makes its commits, and answers what the engine asks.
 
-In a synchronous job dense params stay in the model, and the user's optimizer updates them. A trainer that has
-joined takes part in the sums but cannot run the script's step, so it falls behind until its join returns.
-Under staleness the servers hold dense params too, and the model has copies.
+Dense params stay in the model, and the user's optimizer updates them, except under `Servers`, where the model
+has copies. A synchronous trainer that has joined takes part in the sums but cannot run the script's step, so
+it falls behind until its join returns.
 """
 
+import pickle
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from splitstep._checkpoint import CheckpointReader
+from splitstep._cluster.client import first_given
 from splitstep._engine.engine import Engine
 from splitstep._engine.frontend import CheckpointHooks, FrontendState, StepResult
 from splitstep._engine.replicas import all_reduce
 from splitstep._engine.shards import ShardGroup
+from splitstep._engine.starting import take_first_trainers
 from splitstep._spec.arrays import Array, NDArray, Scratch
 from splitstep._spec.layout import Layout
 from splitstep._spec.messages import CollectiveOp, Committed, StepSummary, Update
@@ -26,6 +29,7 @@ from splitstep._tables.torch_rule import Call, OptimizerStep, TorchRule
 from splitstep.torch._trainer.gradients import Parts, TableGradients
 from splitstep.torch._trainer.inventory import Inventory
 from splitstep.torch._trainer.optimizers import BoundOptimizer
+from splitstep.torch._trainer.repeating import StepRecorder
 from splitstep.torch._trainer.snapshots import Name, Snapshots
 from splitstep.torch._trainer.state_dicts import LOAD, write_arrays
 from splitstep.torch._trainer.tensors import from_numpy, numpy_dtype, to_numpy
@@ -38,7 +42,9 @@ class TorchFrontend(CheckpointHooks):
     """The `Frontend` of one PyTorch model.
 
     Attributes:
-        shared: Whether there are several synchronous trainers, whose every `backward` is a commit.
+        shared: Whether every `backward` is a commit, as it is for synchronous trainers that are several or
+            can be replaced.
+        recorder: If this trainer can be replaced.
         gradients: Set once the engine exists.
     """
 
@@ -46,16 +52,19 @@ class TorchFrontend(CheckpointHooks):
     gradients: TableGradients
 
     def __init__(
-        self, inventory: Inventory, optimizers: Sequence[BoundOptimizer], snapshots: Snapshots, shared: bool
+        self,
+        inventory: Inventory,
+        optimizers: Sequence[BoundOptimizer],
+        snapshots: Snapshots,
+        shared: bool,
+        replaceable: bool,
     ) -> None:
+        self.recorder = StepRecorder(snapshots) if replaceable else None
         self.snapshots = snapshots
         self.shared = shared
         self.between_steps = True
         self._inventory, self._optimizers = inventory, optimizers
-        self._tables = frozenset(inventory.tables)
-        self._own: tuple[float, Mapping[int, Tensor]] | None = (
-            None  # During a commit: weight, dense gradients.
-        )
+        self._own: tuple[float, Mapping[int, Tensor]] | None = None  # In a commit: weight, dense gradients.
         self._summed: tuple[frozenset[int], dict[int, Tensor]] = frozenset(), {}
         self._pulled: dict[int, NDArray] = {}
 
@@ -77,19 +86,20 @@ class TorchFrontend(CheckpointHooks):
             }
         self._commit(engine, step, parts, facts, 1.0, {}, frozenset())
 
-    def pull_dense(self, engine: Engine) -> None:
-        """Under staleness, gives the model the servers' dense params."""
-        served = self._inventory.sharded[len(self._tables) :]
-        with engine.lock:
-            self._pulled = {n: np.array(a) for n, a in engine.shards.pull(NO_IDS, served, Scratch()).items()}
-        for number, array in self._pulled.items():
-            self._inventory.params[number].data.copy_(from_numpy(array))
+    def pull_dense(self, engine: Engine, numbers: Sequence[int] | None = None) -> None:
+        """Gives the model the dense params that the servers hold, or some of them."""
+        if wanted := self._inventory.served if numbers is None else numbers:
+            with engine.lock:
+                pulled = engine.shards.pull(NO_IDS, wanted, Scratch())
+            for number, array in pulled.items():
+                self._pulled[number] = np.array(array)
+                self._inventory.params[number].data.copy_(from_numpy(self._pulled[number]))
 
     def require_dense_unchanged(self) -> None:
         for number, array in self._pulled.items():
             if not _same_bits(to_numpy(self._inventory.params[number]), array):
                 raise RuntimeError(
-                    f"The script has changed {self._inventory.paths[number]} in place. Under staleness the "
+                    f"The script has changed {self._inventory.paths[number]} in place. Under Servers the "
                     "servers hold it, and it changes only through its optimizer and the whole model's "
                     "load_state_dict."
                 )
@@ -113,8 +123,11 @@ class TorchFrontend(CheckpointHooks):
         if committed is None:
             self.behind = False
             self._adopt_buffers(engine, range(len(engine.state)))
-            if not engine.synchronous:
-                self.pull_dense(engine)
+            self.pull_dense(engine)
+            if engine.client.trainers > 1 and not hasattr(self, "gradients"):
+                self._start_alike(engine)
+            if self.recorder:
+                self.recorder.start(engine)
             return
         assert committed.summary is not None
         step = committed.summary.update.arguments.step
@@ -130,18 +143,42 @@ class TorchFrontend(CheckpointHooks):
 
     def rejoin(self, engine: Engine) -> None:
         if self.shared:
-            engine.client.meet(
-                CollectiveOp(_CATCH_UP, engine.number, reduce=any), None, engine.client.timeout
+            op, mark = (
+                CollectiveOp(_CATCH_UP, engine.number, reduce=any),
+                partial(engine.checkpoints.mark, True),
             )
-            self._catch_up(engine)
+            if not engine.client.together(op, None, lambda _: self._catch_up(engine), mark):
+                assert self.recorder and self.recorder.record
+                if self.recorder.record.caught_up and not self.recorder.repeating:
+                    self._adopt_script(self.recorder.record.caught_up)
         elif not engine.synchronous:
             engine.refresh()
-            self.follow(engine, None)
+            self._adopt_buffers(engine, range(len(engine.state)))
+            self.pull_dense(engine)
 
     def attend(self, engine: Engine, op: CollectiveOp) -> bool:
         if op.kind == _CATCH_UP:
-            self._catch_up(engine)
+            engine.client.take_part(
+                op, partial(self._catch_up, engine), partial(engine.checkpoints.mark, True)
+            )
+        elif op.kind == LOAD:  # It fails on those who asked.
+            engine.client.take_part(op, lambda: None, engine.checkpoints.mark)
         return op.kind in (_CATCH_UP, LOAD)
+
+    @property
+    def repeats(self) -> int:
+        return len(self.recorder.record.calls) if self.recorder and self.recorder.record else 0
+
+    def position(self) -> bytes:
+        assert self.recorder is not None
+        return pickle.dumps(self.recorder.record)  # The coordinator has no PyTorch to import its class with.
+
+    def attach(self, engine: Engine, position: bytes) -> None:
+        assert self.recorder is not None
+        self.recorder.attach(engine, record := pickle.loads(position))
+        self.behind = self.shared and engine.shards.version > record.version
+        self._adopt_buffers(engine, range(len(engine.state)))
+        self.pull_dense(engine)
 
     def trainer_data(self) -> dict[str, Any]:
         return self.snapshots.generators()
@@ -179,15 +216,24 @@ class TorchFrontend(CheckpointHooks):
         dense: Mapping[int, Tensor],
         used: frozenset[int],
     ) -> None:
+        self.gradients.notice_assignments()
         edits, checkpoints, paths = self.gradients.edits, engine.checkpoints, self._inventory.paths
         facts |= {f"what was done to {paths[param]}.grad": str(done) for param, done in edits.items()}
         update = Update(
             "torch", Call(edits, step), counts=step is not None and not step.optimizer, facts=facts
         )
-        sends_buffers = engine.client.trainers > 1 and (step is None or not self.shared)
+        sends_buffers = (engine.client.trainers > 1 or self.recorder) and (step is None or not self.shared)
         state = self._changed_buffers(engine) if sends_buffers else {}
         result = StepResult(weight, _NO_LOSS, update, NO_IDS, None, state=state, used=used)
         extra = checkpoints.copy_extra() if step else checkpoints.committed_extra
+        if self.recorder:
+            call = step and step.optimizer, bool(step and step.ends_step), self.gradients
+            if self.recorder.repeating:
+                self.recorder.skip(engine, *call)
+                checkpoints.committed_extra, self.between_steps = extra, call[1]
+                self._adopt_buffers(engine, range(len(engine.state)) if sends_buffers else ())
+                return
+            self.recorder.note(engine, *call)
         self._own = weight, dense
         try:
             engine.commit(result if weight else None, parts if weight else None, extra)
@@ -196,7 +242,9 @@ class TorchFrontend(CheckpointHooks):
 
     def _sum_dense(self, engine: Engine, summary: StepSummary) -> None:
         weight, own = self._own or (0.0, {})
-        params = {number: self._inventory.params[number] for number in sorted(summary.used - self._tables)}
+        params = {
+            n: self._inventory.params[n] for n in sorted(summary.used) if n not in self._inventory.sharded
+        }
         sums = {number: np.empty(param.shape, numpy_dtype(param.dtype)) for number, param in params.items()}
         if sums:
             scale = 1.0 if engine.options.sums else weight / summary.total_weight
@@ -209,6 +257,13 @@ class TorchFrontend(CheckpointHooks):
                 summary.used,
                 {n: from_numpy(total).to(params[n].device) for n, total in sums.items()},
             )
+
+    def _start_alike(self, engine: Engine) -> None:
+        tensors = self.snapshots.tensors()
+        arrays = [to_numpy(tensor).copy() for tensor in tensors]
+        take_first_trainers(engine.client, dict(enumerate(arrays)))
+        for tensor, array in zip(tensors, arrays, strict=True):
+            tensor.data.copy_(from_numpy(array))
 
     def _changed_buffers(self, engine: Engine) -> dict[int, NDArray]:
         changed = {}
@@ -231,30 +286,41 @@ class TorchFrontend(CheckpointHooks):
 
     def _catch_up(self, engine: Engine) -> None:
         """Gives the trainers that are behind all that another has in its script's hands."""
-        client, params = engine.client, self._inventory.params
+        client, params, given = engine.client, self._inventory.params, None
         behind = client.stage(_CATCH_UP, self.behind, list)
-        if not any(behind):
-            return
-        with engine.changing(defer_interrupt=False), torch.no_grad():
-            source, own = behind.index(False), None
-            if client.rank == source:
-                used = [number for number, param in enumerate(params) if param.grad is not None]
-                dense = {n: to_numpy(params[n].grad) for n in used if n not in self._tables}  # type: ignore[arg-type]
-                own = self.snapshots.capture(), self.buffers(), used, dense, self.gradients.edits
-            given = engine.context.mailbox.exchange(
-                [own if late else None for late in behind], _CATCH_UP, client.timeout
-            )
-            if (theirs := given[source]) is None:
-                return
-            captured, buffers, used, dense, edits = theirs
-            self.snapshots.adopt(*captured)
-            for path, array in buffers.items():
-                self._inventory.buffer(path).data.copy_(from_numpy(array))
-            for number, param in enumerate(params):
-                param.grad = from_numpy(dense[number].copy()).to(param.device) if number in dense else None
-                if number in self._tables and number in used:
-                    self.gradients.show(param.table)  # type: ignore[attr-defined]
-            self.gradients.edits, self.behind = edits, False
+        if any(behind):
+            with engine.changing(defer_interrupt=False):
+                source, own = behind.index(False), None
+                if client.rank == source:
+                    self.gradients.notice_assignments()
+                    gradients = {n: params[n].grad for n in range(len(self._inventory.sharded), len(params))}
+                    dense = {
+                        n: to_numpy(gradient) for n, gradient in gradients.items() if gradient is not None
+                    }
+                    kept = self.gradients.shown(), self.gradients.edits
+                    own = pickle.dumps((self.snapshots.capture(), self.buffers(), dense, kept))
+                if self.recorder:  # It is small then, and the coordinator outlasts a loss.
+                    given = client.stage(_CATCH_UP, own, first_given)
+                else:
+                    parts = [own if late else None for late in behind]
+                    given = engine.context.mailbox.exchange(parts, _CATCH_UP, client.timeout)[source]
+                if given := given if self.behind else None:
+                    self._adopt_script(given)
+                    self.pull_dense(engine)
+                    self.behind = False
+        if self.recorder:
+            self.recorder.note_catch_up(engine, given)
+
+    def _adopt_script(self, given: bytes) -> None:
+        captured, buffers, dense, kept = pickle.loads(given)
+        params = self._inventory.params
+        self.snapshots.adopt(*captured)
+        for path, array in buffers.items():
+            self._inventory.buffer(path).data.copy_(from_numpy(array))
+        for number in range(len(self._inventory.sharded), len(params)):
+            param = params[number]
+            param.grad = from_numpy(dense[number]).to(param.device) if number in dense else None
+        self.gradients.adopt(*kept)
 
 
 def _same_bits(one: NDArray, other: NDArray) -> bool:

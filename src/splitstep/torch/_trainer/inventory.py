@@ -27,6 +27,7 @@ class Inventory:
         tables: The numbers of the tables.
         keyed: The settings of those that are keyed.
         sharded: The numbers of the params that shards hold: with `serves_dense`, all those of floats.
+        served: Those of them that are no tables.
         why_dense: For each weight of an embedding that is no table, the reason.
         owners: By param, each module that holds it, with its name there.
         buffers: By path, the module and name of each buffer in the `state_dict`.
@@ -41,7 +42,7 @@ class Inventory:
         keyed: KeyedOption,
         serves_dense: bool,
     ) -> None:
-        self.model = model
+        self.model, self.serves_dense = model, serves_dense
         self.aliases: dict[str, str] = {}
         self.buffers: dict[str, tuple[nn.Module, str]] = {}
         self.why_dense: dict[str, str] = {}
@@ -68,6 +69,7 @@ class Inventory:
         self.params = [found[path] for path in self.paths]
         self.owners = [owners.get(path, []) for path in self.paths]
         self.tables, self.sharded = range(len(chosen)), range(len(served))
+        self.served = range(len(chosen), len(served))
         self.dense = range(len(chosen), len(found))
         self.keyed = {n: _padded(by_key[p], self.owners[n]) for n, p in enumerate(self.paths) if p in by_key}
         self._numbers = {id(param): number for number, param in enumerate(self.params)}

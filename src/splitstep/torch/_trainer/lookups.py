@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from splitstep._cluster.settings import Settings
 from splitstep._engine.engine import Engine
 from splitstep._spec.arrays import NDArray, Scratch
 from splitstep._spec.warning import warn
@@ -179,8 +180,8 @@ class Lookups:
         """`F.embedding` or `F.embedding_bag`."""
         table, padding = weight.table, options.get("padding_idx")
         by_frequency, max_norm = options.get("scale_grad_by_freq"), options.get("max_norm")
-        if (by_frequency or max_norm is not None) and self._engine.client.trainers > 1:
-            refuse_with_several_trainers(table.array.path, max_norm is not None)
+        if by_frequency or max_norm is not None:
+            check_options(table.array.path, max_norm, by_frequency, self._engine.context.settings)
         if len(table.array.shape) != 2:
             raise RuntimeError(f"{func.__name__} needs a matrix, and {table.array.path} is {table.array}.")
         lookup = self._find(table, ids)
@@ -330,15 +331,16 @@ def partitioner_of(engine: Engine) -> Partitioner:
     return functools.lru_cache(maxsize=256)(partial(IdPartitioner, engine.shards.layout))
 
 
-def refuse_with_several_trainers(path: str, max_norm: bool) -> None:
-    why = (
-        "max_norm, which rewrites rows during each trainer's forward pass"
-        if max_norm
-        else "scale_grad_by_freq, which would count ids in each trainer's batch alone"
-    )
-    raise ValueError(
-        f"The table {path} has {why}. With several trainers that is not the same training: remove it."
-    )
+def check_options(path: str, max_norm: float | None, by_frequency: Any, job: Settings) -> None:
+    """Refuses the options of an embedding that would make this job train otherwise than the plain script."""
+    if max_norm is not None and (job.trainers > 1 or job.replaceable):
+        why = "max_norm, which rewrites rows during each trainer's forward pass"
+    elif by_frequency and job.trainers > 1:
+        why = "scale_grad_by_freq, which would count ids in each trainer's batch alone"
+    else:
+        return
+    cause = "several trainers" if job.trainers > 1 else "--max-replacements"
+    raise ValueError(f"The table {path} has {why}. With {cause} that is not the same training: remove it.")
 
 
 def _expand(lookups: list[Lookup]) -> None:

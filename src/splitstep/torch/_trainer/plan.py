@@ -61,7 +61,7 @@ class Plan(PlanView):
             notes.append(f"{where} holds {held} of params and their state")
             notes[-1] += ", and its keyed rows" * (len(fixed) < len(layout.partitions[shard]))
         dense = sized(sum(inventory.spec(param).nbytes for param in inventory.dense))
-        if len(inventory.sharded) > len(inventory.tables):
+        if inventory.served:
             notes.append(f"each trainer pushes and pulls {dense} of dense params in a step")
         else:
             notes.append(f"each trainer's own optimizer updates {dense} of dense params")

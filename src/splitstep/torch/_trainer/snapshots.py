@@ -38,7 +38,7 @@ class Snapshots:
             rank,
         )
         self._own = range(len(inventory.sharded), len(inventory.params))
-        self._generators: dict[str, Tensor] | None = None
+        self._generators: dict[str, bytes] | None = None
         self._with_extra_state = {
             path: module
             for path, module in inventory.model.named_modules()
@@ -47,7 +47,7 @@ class Snapshots:
 
     def note_generators(self) -> None:
         """Keeps the generators' state for the next save, which may come after the next batch was drawn."""
-        self._generators = _generator_states()
+        self._generators = generator_states()
 
     @contextlib.contextmanager
     def present_generators(self) -> Iterator[None]:
@@ -59,10 +59,9 @@ class Snapshots:
             self._generators = noted
 
     def generators(self) -> Json:
-        states = self._generators or _generator_states()
-        return {
-            "generators": {name: base64.b64encode(x.numpy().tobytes()).decode() for name, x in states.items()}
-        }
+        """The generators' state for a save."""
+        states = self._generators or generator_states()
+        return {"generators": {name: base64.b64encode(state).decode() for name, state in states.items()}}
 
     def describe(self) -> list[str]:
         """The optimizers and schedulers, which a checkpoint must have been saved with."""
@@ -149,12 +148,8 @@ class Snapshots:
         saved.read_into((entry, range(entry.rows), out) for entry, out in arrays.items())
         self.adopt(saved.manifest.frontend, {(entry.part, entry.path): out for entry, out in arrays.items()})
         if self._rank < len(trainers := saved.manifest.trainer_data):
-            for name, text in trainers[self._rank]["generators"].items():
-                state = torch.frombuffer(bytearray(base64.b64decode(text)), dtype=torch.uint8)
-                if name == "cpu":
-                    torch.set_rng_state(state)
-                elif torch.cuda.is_available():
-                    torch.cuda.set_rng_state(state)
+            texts = trainers[self._rank]["generators"]
+            set_generator_states({name: base64.b64decode(text) for name, text in texts.items()})
         self.note_generators()
 
     def warm_arrays(self) -> dict[Name, NDArray]:
@@ -257,7 +252,17 @@ def _filled(spec: ArraySpec, value: Tensor | float) -> NDArray:
     return np.full(spec.shape, to_numpy(value) if isinstance(value, Tensor) else value, spec.dtype)
 
 
-def _generator_states() -> dict[str, Tensor]:
-    return {"cpu": torch.get_rng_state()} | (
-        {"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {}
-    )
+def generator_states() -> dict[str, bytes]:
+    states = {"cpu": torch.get_rng_state()}
+    if torch.cuda.is_initialized():
+        states["cuda"] = torch.cuda.get_rng_state()
+    return {name: state.numpy().tobytes() for name, state in states.items()}
+
+
+def set_generator_states(states: Mapping[str, bytes]) -> None:
+    for name, data in states.items():
+        state = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        if name == "cpu":
+            torch.set_rng_state(state)
+        elif torch.cuda.is_available():
+            torch.cuda.set_rng_state(state)

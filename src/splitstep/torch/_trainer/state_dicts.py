@@ -59,7 +59,7 @@ class StateDicts:
             handles.append(module.register_state_dict_post_hook(Hook(_fetch_tables)))
             if inventory.keyed:
                 handles.append(module.register_load_state_dict_pre_hook(Hook(self._send_keyed)))
-        if len(inventory.sharded) > len(inventory.tables):
+        if inventory.served:
             handles.append(inventory.model.register_load_state_dict_post_hook(Hook(self._send_dense)))
         for bound in self._optimizers:
             if bound.formats:
@@ -122,9 +122,7 @@ class StateDicts:
 
     def _send_dense(self, module: nn.Module, incompatible: Any) -> None:
         inventory = self._inventory
-        self._write(
-            {n: inventory.params[n] for n in inventory.sharded[len(inventory.tables) :]}, "the dense params"
-        )
+        self._write({n: inventory.params[n] for n in inventory.served}, "the dense params")
         self._pull_dense()
 
     def _write(
@@ -158,10 +156,7 @@ class StateDicts:
             for param, (own_keys, rows) in keyed.items():
                 _write_keyed(engine.shards, param, own_keys, rows)
 
-        with engine.lock:
-            engine.check(LOAD)
-            engine.hand_over()
-            checksums = client.meet(CollectiveOp(LOAD, engine.number), checksum, client.timeout)
+        def perform(checksums: list[int | None]) -> None:
             if None in checksums:
                 raise RuntimeError(
                     f"Every trainer must load {what}, but {trainer_name(checksums.index(None))} has joined "
@@ -174,6 +169,12 @@ class StateDicts:
             with engine.changing():
                 engine.refresh()
                 client.each(LOAD, write)
+
+        with engine.lock:
+            engine.check(LOAD)
+            engine.hand_over()
+            op = CollectiveOp(LOAD, engine.number, overwrites=True)
+            client.together(op, checksum, perform, engine.checkpoints.mark)
 
 
 def write_arrays(shards: ShardGroup, values: Mapping[int, Tensor | float], over_zeros: bool = False) -> None:

@@ -122,11 +122,11 @@ class Stepper:
             finally:
                 hook.remove()
                 self._gradients.hidden = False
+                stepped = list(self._hidden)
                 while self._hidden:
                     number, gradient = self._hidden.popitem()
                     self._inventory.params[number].grad = gradient
-            if not engine.synchronous:
-                self._frontend.pull_dense(engine)
+            self._frontend.pull_dense(engine, stepped if engine.synchronous else None)
             if ends_step[0]:
                 self._end()
         return result
@@ -138,9 +138,9 @@ class Stepper:
         groups, attributes = bound.groups_to_step()
         stepped = [param for _, params in groups for param in params]
         facts: dict[str, str] = {}
-        if engine.client.trainers > 1:
+        if engine.client.trainers > 1 or frontend.shared:
             self._require_known(bound)
-        if frontend.shared:
+        if frontend.shared and engine.client.trainers > 1:
             for index, group in enumerate(bound.optimizer.param_groups):
                 facts |= {f"param_groups[{index}][{k!r}]": repr(v) for k, v in settings_of(group).items()}
         ends_step = bound.index in self._stepped or not any(
@@ -160,8 +160,8 @@ class Stepper:
         dense = {param: inventory.params[param].grad for param in stepped if param not in inventory.tables}
         with engine.lock, torch.no_grad():
             parts = self._gradients.to_push(stepped)
-            if not engine.synchronous:
-                frontend.require_dense_unchanged()
+            frontend.require_dense_unchanged()
+            if dense and not frontend.shared:
                 arrays = {
                     param: to_numpy(gradient) for param, gradient in dense.items() if gradient is not None
                 }

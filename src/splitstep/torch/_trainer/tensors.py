@@ -117,9 +117,11 @@ class Placeholder(Tensor):
     """A tensor with a table's shape and dtype, and no memory."""
 
     @classmethod
-    def shaped(cls, shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool = False) -> Self:
+    def shaped(
+        cls, shape: tuple[int, ...], dtype: torch.dtype, requires_grad: bool = False, device: Any = "cpu"
+    ) -> Self:
         made: Self = Tensor._make_wrapper_subclass(
-            cls, shape, dtype=dtype, device=torch.device("cpu"), requires_grad=requires_grad
+            cls, shape, dtype=dtype, device=torch.device(device), requires_grad=requires_grad
         )
         return made
 

@@ -12,11 +12,11 @@ from torch.optim import Optimizer
 
 from splitstep._checkpoint.matching import WarmStart
 from splitstep._cluster.context import ProcessContext, current_context
+from splitstep._cluster.settings import Settings
 from splitstep._cluster.transport import JOIN_SECONDS
 from splitstep._engine.checkpoints import Checkpoint
 from splitstep._engine.engine import Engine
 from splitstep._engine.frontend import Options
-from splitstep._engine.starting import take_first_trainers
 from splitstep._spec.keyed import KeyedOption
 from splitstep._spec.strategies import (
     Geo,
@@ -33,13 +33,13 @@ from splitstep.torch._trainer.frontend import TorchFrontend
 from splitstep.torch._trainer.gradients import TableGradients
 from splitstep.torch._trainer.id_programs import tensors_in
 from splitstep.torch._trainer.inventory import EMBEDDINGS, Inventory, spec_of, unwrapped
-from splitstep.torch._trainer.lookups import Lookups, refuse_with_several_trainers
+from splitstep.torch._trainer.lookups import Lookups, check_options
 from splitstep.torch._trainer.optimizers import BoundOptimizer, model_spec
 from splitstep.torch._trainer.plan import Plan
 from splitstep.torch._trainer.snapshots import Snapshots
 from splitstep.torch._trainer.state_dicts import StateDicts
 from splitstep.torch._trainer.stepping import Stepper
-from splitstep.torch._trainer.tensors import Hook, from_numpy, to_numpy
+from splitstep.torch._trainer.tensors import Hook, to_numpy
 from splitstep.torch._trainer.weight import TableHandle, TableWeight
 
 
@@ -55,7 +55,8 @@ class Trainer:
         model: A `torch.nn.Module`.
         optimizers_and_schedulers: All the model's optimizers, and whatever else has a `state_dict` for
             checkpoints to hold. With no optimizer the model is only evaluated.
-        strategy: By default `AllReduce()` in a job with no servers, else `Hybrid()`.
+        strategy: By default `AllReduce()` in a job with no servers, else `Hybrid()`, or `Servers()` if
+            processes can be replaced.
         tables: The paths of further params that are looked up by rows.
         keyed: The paths of tables whose rows are stored by 64-bit key, or a `Keyed` for each path.
         lazy: `True`, or tables' paths: update only the rows that were looked up, whatever the optimizer.
@@ -95,9 +96,9 @@ class Trainer:
         if previous := model.__dict__.get(_ATTRIBUTE):
             previous()
         self._inventory = inventory = Inventory(
-            model, optimizers, tables or (), keyed, not is_synchronous(strategy)
+            model, optimizers, tables or (), keyed, isinstance(strategy, Servers)
         )
-        _check_tables(inventory, settings.trainers)
+        _check_params(inventory, settings)
         lazy_tables = _choose_lazy(lazy, inventory)
         self._optimizers = [
             BoundOptimizer(i, each, inventory, lazy_tables) for i, each in enumerate(optimizers)
@@ -108,10 +109,12 @@ class Trainer:
 
         _make_dense_values(inventory, optimizers)
         snapshots = Snapshots(inventory, self._optimizers, schedulers, settings.index)
-        if checkpoint is not None:
+        if checkpoint is not None or settings.replaceable:
             snapshots.capture()  # What a checkpoint cannot hold is an error now, not at the first save.
-        shared = settings.trainers > 1 and is_synchronous(strategy)
-        self._frontend = frontend = TorchFrontend(inventory, self._optimizers, snapshots, shared)
+        shared = (settings.trainers > 1 or settings.replaceable) and is_synchronous(strategy)
+        self._frontend = frontend = TorchFrontend(
+            inventory, self._optimizers, snapshots, shared, settings.replaceable
+        )
         facts = {
             path: str(spec_of(path, param))
             for path, param in zip(inventory.paths, inventory.params, strict=True)
@@ -121,15 +124,14 @@ class Trainer:
             "the list of optimizers and schedulers": str(snapshots.describe()),
             "the count of dense tensors": str(len(snapshots.tensors())),
         }
-        self._engine = engine = Engine(context, spec, frontend.buffers(), frontend, options, facts)
-        if settings.trainers > 1:
-            _start_alike(engine, snapshots.tensors())
+        self._engine = Engine(context, spec, frontend.buffers(), frontend, options, facts)
         self._attach()
 
     @property
     def step_count(self) -> int:
         """How many steps the first optimizer has made."""
-        return self._engine.step_count
+        recorder = self._frontend.recorder
+        return recorder.step_count if recorder and recorder.repeating else self._engine.step_count
 
     @property
     def weight(self) -> float | None:
@@ -222,6 +224,12 @@ class Trainer:
             table = TableHandle(number, spec, param.dtype, param.device, lookups, gradients, keyed)
             lookups.tables.append(table)
             _become(param, TableWeight.of(table))
+        gradients.handles += lookups.tables
+        for number in inventory.served if frontend.shared else ():
+            param, spec = inventory.params[number], inventory.spec(number)
+            gradients.handles.append(
+                TableHandle(number, spec, param.dtype, param.device, lookups, gradients, False, param)
+            )
         for bound in self._optimizers:
             bound.forget_sharded()
 
@@ -247,6 +255,7 @@ class Trainer:
         for bound in self._optimizers:
             states = self._state_dicts.read_state(bound)
             bound.optimizer.state.update({params[number]: state for number, state in states.items() if state})
+        self._frontend.gradients.adopt((), {})
         while self._undo:
             self._undo.pop()()
         for number in self._inventory.tables:
@@ -290,8 +299,9 @@ def _choose_strategy(strategy: Strategy | None, context: ProcessContext) -> Stra
         raise ValueError(
             "ss.torch.Trainer has no delay_compensation: a gradient may come from several pulls."
         )
-    strategy = choose_strategy(strategy, settings.trainers, settings.servers)
-    return Hybrid() if strategy == Servers() else strategy
+    if strategy is None and settings.servers and not settings.replaceable:
+        return Hybrid()
+    return choose_strategy(strategy, settings.trainers, settings.servers)
 
 
 def _sort_out(objects: Iterable[Any]) -> tuple[list[Optimizer], list[Any]]:
@@ -327,7 +337,7 @@ def _choose_lazy(lazy: bool | Iterable[str], inventory: Inventory) -> frozenset[
     return chosen
 
 
-def _check_tables(inventory: Inventory, trainers: int) -> None:
+def _check_params(inventory: Inventory, settings: Settings) -> None:
     for path, param in zip(inventory.paths, inventory.params, strict=True):
         if isinstance(param, TableWeight):
             raise RuntimeError(
@@ -338,12 +348,18 @@ def _check_tables(inventory: Inventory, trainers: int) -> None:
             raise RuntimeError(
                 f"{inventory.paths[number]} has a gradient. Call zero_grad() before ss.torch.Trainer."
             )
-    for path, module in inventory.model.named_modules() if trainers > 1 else ():
-        if isinstance(module, EMBEDDINGS) and (module.max_norm is not None or module.scale_grad_by_freq):
-            refuse_with_several_trainers(f"{path}.weight".lstrip("."), module.max_norm is not None)
+    for path, module in inventory.model.named_modules():
+        if isinstance(module, EMBEDDINGS):
+            check_options(f"{path}.weight".lstrip("."), module.max_norm, module.scale_grad_by_freq, settings)
     for number in inventory.keyed:
         if any(getattr(module, "max_norm", None) is not None for module, _ in inventory.owners[number]):
             raise ValueError(f"keyed lists {inventory.paths[number]}, whose max_norm needs numbered rows.")
+    for number in range(len(inventory.sharded), len(inventory.params)) if settings.replaceable and inventory.serves_dense else ():
+        if (param := inventory.params[number]).requires_grad and param.numel():
+            raise ValueError(
+                f"With --max-replacements the servers must hold all that is trained, and they cannot hold "
+                f"{inventory.paths[number]}, which is {inventory.spec(number)}."
+            )
 
 
 def _make_dense_values(inventory: Inventory, optimizers: list[Optimizer]) -> None:
@@ -374,11 +390,3 @@ def _become(param: Tensor, values: Tensor) -> None:
     ours = ("table", "_storage", "_rows", "_is_param")
     new.__dict__.update({name: value for name, value in param.__dict__.items() if name not in ours})
     torch.utils.swap_tensors(param, new)
-
-
-def _start_alike(engine: Engine, tensors: list[Tensor]) -> None:
-    arrays = [to_numpy(tensor).copy() for tensor in tensors]
-    with engine.changing():
-        take_first_trainers(engine.client, dict(enumerate(arrays)))
-    for tensor, array in zip(tensors, arrays, strict=True):
-        tensor.data.copy_(from_numpy(array))

@@ -42,7 +42,10 @@ _SCALINGS = {"mul_": 1, "__imul__": 1, "multiply_": 1, "div_": -1, "__idiv__": -
 
 @dataclass(eq=False)
 class TableHandle:
-    """What a table's weight, its aliases and its gradient share."""
+    """What a table's weight, its aliases and its gradient share.
+
+    A dense param has one too if the shards keep its gradient.
+    """
 
     param: int
     array: ArraySpec
@@ -51,6 +54,7 @@ class TableHandle:
     lookups: "Lookups"
     gradients: "TableGradients"
     keyed: bool
+    dense: Tensor | None = None  # The param, if it is no table.
     grad: "TableGradient | None" = None
 
     def require_numbered(self, what: str) -> None:
@@ -112,7 +116,7 @@ class TableWeight(_TableTensor):
         if value is None:
             table.gradients.drop(table)
         elif not isinstance(value, TableGradient) or value.table is not table:
-            _refuse_edit("Assigning to it", table)
+            refuse_edit("Assigning to it", table)
 
     def whole(self, why: str) -> Tensor:
         return self.table.lookups.whole(self, why).to(self._destination or self.device)
@@ -170,7 +174,7 @@ class TableWeight(_TableTensor):
             case "index_select", (dim, Tensor() as ids) if dim in (0, -self.dim()) and ids.dim() == 1:
                 return table.lookups.select(self, ids)
             case "register_hook" | "register_post_accumulate_grad_hook", _:
-                _refuse_edit("A hook", table)
+                refuse_edit("A hook", table)
             case _ if name in CONVERSIONS:
                 return self._convert(name, args, kwargs)
         return NotImplemented
@@ -200,7 +204,9 @@ class TableGradient(_TableTensor):
 
     @classmethod
     def of(cls, table: TableHandle) -> "TableGradient":
-        gradient = cls.shaped(table.array.shape, table.dtype)
+        gradient = cls.shaped(
+            table.array.shape, table.dtype, device="cpu" if table.dense is None else table.device
+        )
         gradient.table = table
         return gradient
 
@@ -209,7 +215,7 @@ class TableGradient(_TableTensor):
         return self.table.gradients.whole(self.table).to(self.device)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"<gradient of the table {self.table.array.path}>"
+        return f"<gradient of {self.table.array.path}, on the shards>"
 
     def _moved(self, device: torch.device) -> Any:
         return self  # `Module.to` moves gradients too.
@@ -267,7 +273,7 @@ class TableGradient(_TableTensor):
     def _clamp(self, low: Any, high: Any) -> None:
         low, high = -math.inf if low is None else low, math.inf if high is None else high
         if not (_is_number(low) and _is_number(high) and low <= 0 <= high):
-            _refuse_edit("Clamping to a range without 0", self.table)
+            refuse_edit("Clamping to a range without 0", self.table)
         self.table.gradients.edit(self.table, Clamp(float(low), float(high)))
 
 
@@ -299,7 +305,7 @@ def _unscale(func: Function, gradients: list[Tensor], found_inf: Tensor, inverse
 def _on_whole_copies(func: Function, name: str, args: Arguments, kwargs: Keywords) -> Any:
     for target in written(name, args, kwargs):
         if isinstance(target, TableGradient):
-            _refuse_edit(name, target.table)
+            refuse_edit(name, target.table)
         if isinstance(target, TableWeight):
             raise RuntimeError(
                 f"{name} would write to the table {target.table.array.path} in place. A table changes only "
@@ -320,8 +326,13 @@ def _on_whole_copies(func: Function, name: str, args: Arguments, kwargs: Keyword
     return result if name in CONVERSIONS else keep_read_only(result, copies)
 
 
-def _refuse_edit(what: str, table: TableHandle) -> NoReturn:
+def refuse_edit(what: str, table: TableHandle) -> NoReturn:
+    whose = (
+        f"the table {table.array.path}, which holds only the rows that were looked up"
+        if table.dense is None
+        else f"{table.array.path}, which the servers keep under the Servers strategy"
+    )
     raise RuntimeError(
-        f"{what} cannot be applied to the gradient of the table {table.array.path}, which holds only the "
-        "rows that were looked up. That gradient allows norms, scaling by a number, clamping and zeroing."
+        f"{what} cannot be applied to the gradient of {whose}. That gradient allows norms, scaling by a "
+        "number, clamping and zeroing."
     )
