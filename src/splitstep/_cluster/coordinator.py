@@ -357,7 +357,7 @@ class Coordinator:
     def _commit(self, model: int, reports: list[StepReport]) -> StepSummary:
         log, view = self._models[model].log, self.members.view
         commit, summary = log.commit(reports)
-        for shard, address in view.placements if log.policy.servers else ():
+        for shard, address in view.placements(log.policy.servers):
             self._transaction.then(partial(self._outbox.commit, address, model, shard, commit))
         return summary
 

@@ -6,7 +6,6 @@ committed, and the trainers do that again under the new view.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from splitstep._cluster.settings import Settings, name_at, server_name, trainer_name
 
@@ -24,10 +23,12 @@ class ClusterView:
         places = [self.servers[(shard + copy) % len(self.servers)] for copy in range(self.copies)]
         return [address for address in places if address is not None]
 
-    @cached_property
-    def placements(self) -> list[tuple[int, str]]:
-        """Each copy's shard and server. Those that are read come first, since trainers wait for them."""
-        holders = list(map(self.holders, range(len(self.servers))))
+    def placements(self, shards: int) -> list[tuple[int, str]]:
+        """Each copy's shard and server. Those that are read come first, since trainers wait for them.
+
+        A small model has fewer shards than the job has servers.
+        """
+        holders = list(map(self.holders, range(shards)))
         return [
             (s, some[copy]) for copy in range(self.copies) for s, some in enumerate(holders) if some[copy:]
         ]

@@ -66,7 +66,8 @@ class ShardGroup:
         """Has the servers make their shards, anew if they had them. All trainers call it together."""
 
         def open_all() -> None:
-            sends = [(self._server(address), self._spec(s)) for s, address in self._recovery.view.placements]
+            placements = self._recovery.view.placements(self.layout.servers)
+            sends = [(self._server(address), self._spec(s)) for s, address in placements]
             timeout = self._client.timeout
             _wait_for_all(dict(enumerate(server.send(timeout, Server.open, spec) for server, spec in sends)))
 
@@ -253,7 +254,7 @@ class ShardGroup:
     @property
     def _stubs(self) -> _Routes:
         if (view := self._recovery.view).epoch != self._routes[0]:
-            context, placements = self._client.context, view.placements if self.layout.servers else []
+            context, placements = self._client.context, view.placements(self.layout.servers)
             every = [(s, Stub[Shard](context, address, (self._number, s))) for s, address in placements]
             self._routes = view.epoch, _Routes(every, dict(every[: self.layout.servers]))
         return self._routes[1]
