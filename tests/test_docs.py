@@ -16,8 +16,8 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL))
 
 
-# `tests/train/test_keras.py` runs that page, and compares it with Keras.
-SCRIPTS = [page for page in PAGES if code_of(page) and page.name != "keras.md"]
+# `tests/train/test_keras.py` and `tests/torch_trainer/test_jobs.py` run those pages, and check more.
+SCRIPTS = [page for page in PAGES if code_of(page) and page.name not in ("keras.md", "pytorch-models.md")]
 
 
 @pytest.mark.parametrize("page", SCRIPTS, ids=lambda page: page.name)

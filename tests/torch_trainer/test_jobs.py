@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from tests.jobs import ROOT, run_job
+from tests.test_docs import code_of
 
 pytestmark = pytest.mark.processes
 
@@ -90,3 +91,10 @@ def test_the_example_equals_the_script_without_its_marked_lines(capsys):
     )
     expected, found = (float(text.split()[-1]) for text in printed)
     assert found == pytest.approx(expected, abs=1.5e-4) and found < 0.9
+
+
+def test_the_manuals_trainers_stop_together_at_the_best_model(tmp_path):
+    script = code_of(ROOT / "docs/pytorch-models.md") + "\nprint(trainer.step_count, extra)"
+    result = run_job(script, "--trainers", 2, "--servers", 1, cwd=tmp_path)
+    assert result.lines("trainer-0")[-1] == result.lines("trainer-1")[-1]
+    assert len(list((tmp_path / "logs").glob("events.*"))) == 1

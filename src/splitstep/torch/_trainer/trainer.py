@@ -354,7 +354,11 @@ def _check_params(inventory: Inventory, settings: Settings) -> None:
     for number in inventory.keyed:
         if any(getattr(module, "max_norm", None) is not None for module, _ in inventory.owners[number]):
             raise ValueError(f"keyed lists {inventory.paths[number]}, whose max_norm needs numbered rows.")
-    for number in range(len(inventory.sharded), len(inventory.params)) if settings.replaceable and inventory.serves_dense else ():
+    for number in (
+        range(len(inventory.sharded), len(inventory.params))
+        if settings.replaceable and inventory.serves_dense
+        else ()
+    ):
         if (param := inventory.params[number]).requires_grad and param.numel():
             raise ValueError(
                 f"With --max-replacements the servers must hold all that is trained, and they cannot hold "
