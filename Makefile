@@ -9,7 +9,7 @@ BUILD = pyproject.toml CMakeLists.txt $(CPP)
 # Few of the installed modules are ever imported, so they are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test lint docs bench fuzz sanitize aarch64 faults
+.PHONY: demo quick test lint docs bench fuzz sanitize aarch64 faults newest
 
 demo: $(VENV)/.examples
 	$(BIN)/splitstep run --trainers 2 --servers 2 examples/movielens.py
@@ -27,6 +27,13 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+# The suite on conda-forge's Python and PyTorch, with the newest JAX. Delete .venv-newest to get newer ones.
+CONDA ?= micromamba
+NEWEST ?= python=3.14 pytorch-cpu
+TESTS ?= -n 2 --dist loadfile --no-loadscope-reorder
+newest: .venv-newest/.installed
+	.venv-newest/bin/pytest $(TESTS)
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build
@@ -68,6 +75,13 @@ $(VENV)/.examples: $(BUILD) | $(BIN)/python
 $(VENV)/.dev: $(BUILD) | $(BIN)/python
 	$(INSTALL) --no-compile torch==2.13.0
 	$(INSTALL) --no-compile --config-settings cmake.define.SPLITSTEP_WERROR=ON --editable '.[dev]'
+	touch $@
+
+.venv-newest/bin/python:
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/.venv-newest --override-channels --channel conda-forge pip $(NEWEST)
+
+.venv-newest/.installed: $(BUILD) | .venv-newest/bin/python
+	.venv-newest/bin/python -m pip install --quiet --no-compile --editable '.[dev]'
 	touch $@
 
 .venv-tensorflow/.installed: benchmarks/tensorflow.txt
