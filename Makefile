@@ -9,7 +9,7 @@ BUILD = pyproject.toml CMakeLists.txt $(CPP)
 # Few of the installed modules are ever imported, so they are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test lint docs bench fuzz sanitize aarch64 faults newest
+.PHONY: demo quick test lint docs bench fuzz sanitize aarch64 faults losses newest
 
 demo: $(VENV)/.examples
 	$(BIN)/splitstep run --trainers 2 --servers 2 examples/movielens.py
@@ -42,6 +42,10 @@ docs: $(VENV)/.dev
 ROUNDS ?= 10
 faults: $(VENV)/.dev
 	$(BIN)/python -m tests.launch.faults --rounds $(ROUNDS)
+
+# The same with --max-replacements, ten times in each job, which must never restart.
+losses: $(VENV)/.dev
+	$(BIN)/python -m tests.launch.losses --rounds $(ROUNDS)
 
 # Compares the C++ kernels with NumPy on random cases.
 FUZZ_SECONDS ?= 60

@@ -24,6 +24,7 @@ MODULES = {"ctr": "ctr.compare"} | {
         "saving",
         "warm_start",
         "reader",
+        "replacing",
         "dense",
         "pmap",
         "rpc",

@@ -19,11 +19,13 @@ def splitstep(
     trainers: int = 1,
     servers: int = 0,
     script: str = "with_splitstep",
+    launcher: Sequence[str] = (),
     **environment: str,
 ) -> Contestant:
     command = [sys.executable]
     if servers:
         command += ["-m", "splitstep", "run", "--trainers", str(trainers), "--servers", str(servers)]
+        command += launcher
     command += [f"{_SCRIPTS}/{script}.py", *flags]
     return Contestant(label, [command], trainers, environment=environment)
 
@@ -90,6 +92,7 @@ def choose(names: Iterable[str]) -> dict[str, Contestant]:
 
 def everyone() -> dict[str, Contestant]:
     tcp, two = {"SPLITSTEP_TRANSPORT": "tcp"}, {"trainers": 2, "servers": 1}
+    replacing = ["--max-replacements=1"]
     return {
         "one": splitstep("One process"),
         "one-fit": splitstep("One process, `fit`", "--fit"),
@@ -110,6 +113,10 @@ def everyone() -> dict[str, Contestant]:
         "server-tcp": splitstep("1 trainer + 1 server, TCP alone", servers=1, **tcp),
         "servers": splitstep("1 trainer + 2 servers", servers=2),
         "servers-26": splitstep("1 trainer + 2 servers, 26 tables", "--tables", "26", servers=2),
+        "replaceable": splitstep("1 trainer + 2 servers, replaceable", servers=2, launcher=replacing),
+        "two-copies": splitstep(
+            "1 trainer + 2 servers, two copies", servers=2, launcher=[*replacing, "--server-copies=2"]
+        ),
         "torch-rpc": torch_rpc(1),
         "tensorflow": tensorflow(1),
         "async": splitstep("2 trainers + 1 server, asynchronous", "--asynchronous", **two),

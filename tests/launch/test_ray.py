@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import itertools
 import json
 import re
 import subprocess
@@ -145,6 +146,18 @@ def test_what_is_shipped(monkeypatch, tmp_path):
     )
     assert shipped(Script("train.py")) == (None, "src/train.py")
     assert shipped(Script("/opt/train.py")) == (None, "/opt/train.py")
+
+
+@needs_ray
+def test_neighbouring_servers_get_different_nodes_whenever_they_can():
+    from splitstep._launch.ray_placement import neighbours_apart
+
+    for count in range(8):
+        for nodes in itertools.product("abc", repeat=count):
+            order = neighbours_apart(nodes)
+            apart = all(nodes[order[number]] != nodes[order[number - 1]] for number in range(count))
+            assert sorted(order) == list(range(count))
+            assert apart == all(2 * nodes.count(node) <= count for node in nodes), nodes
 
 
 def test_resources_are_read_with_units():

@@ -18,7 +18,7 @@ from splitstep._launch.options import LaunchOptions, Script
 from splitstep._launch.places import Place, find_place, place_in_indexed_job
 from splitstep._launch.processes import require_linux
 from splitstep._launch.resources import parse_resources
-from splitstep._launch.supervisor import supervise
+from splitstep._launch.supervisor import Tolerance, supervise
 from splitstep._launch.trace import Timeline
 
 _MOST_PROCESSES = 16384
@@ -48,8 +48,14 @@ def run(
     verify: Annotated[int, _count(0, None, "Check the first N steps against the plain loop.")] = 0,
     trace: Annotated[Path | None, _flag("FILE", "Write one timeline of all processes for Perfetto.")] = None,
     max_restarts: Annotated[int, _count(0, None, "Restart a failed job up to N times.", "Failures")] = 0,
+    max_replacements: Annotated[
+        int, _count(0, None, "Replace up to N lost processes while the others live on.", "Failures")
+    ] = 0,
+    server_copies: Annotated[
+        int, _count(1, 2, "Servers that hold each shard. With 2, a server can be replaced.", "Failures")
+    ] = 1,
     freeze_timeout: Annotated[
-        float, _flag("SECONDS", "Fail the job if a process stays stopped this long.", "Failures", min=0)
+        float, _flag("SECONDS", "Give up on a process that stays stopped this long.", "Failures", min=0)
     ] = 1800,
     ray: Annotated[str | None, _flag("ADDRESS", "Run on this Ray cluster.", "Clusters")] = None,
     trainer_resources: Annotated[
@@ -83,7 +89,17 @@ def run(
         raise LaunchError("--master is for a job of several ranks under srun, mpirun, torchrun or Kubernetes")
     elif ray is None and (trainers or 1) + servers > one_host.MOST_PROCESSES:
         raise LaunchError(f"one host runs at most {one_host.MOST_PROCESSES} trainers and servers")
-    options = LaunchOptions(code_to_run, trainers or 1, servers, devices, verify, trace is not None)
+    options = LaunchOptions(
+        code_to_run,
+        trainers or 1,
+        servers,
+        devices,
+        verify,
+        trace is not None,
+        max_replacements > 0,
+        server_copies,
+    )
+    _check_replacing(options, place)
     is_first = place is None or place.rank == 0
     timeline = None if trace is None else Timeline(trace, is_first=is_first)
 
@@ -106,7 +122,7 @@ def run(
             start = functools.partial(ranks.start, options, place, master, display.say)
         else:
             start = functools.partial(one_host.start, options)
-        code = supervise(start, display, max_restarts=max_restarts, freeze_timeout=freeze_timeout)
+        code = supervise(start, display, Tolerance(max_restarts, max_replacements, freeze_timeout))
     raise typer.Exit(code)
 
 
@@ -137,6 +153,20 @@ def _misplaced_flags(context: typer.Context, script: Script) -> Iterator[str]:
                 source = b"" if script.module else Path(script.path).read_bytes()
                 if f'"{flag}"'.encode() not in source.replace(b"'", b'"'):
                     yield flag
+
+
+def _check_replacing(options: LaunchOptions, place: Place | None) -> None:
+    if options.copies > 1 and not options.replaceable:
+        raise LaunchError("--server-copies 2 is of use only with --max-replacements")
+    if not options.replaceable:
+        return
+    if place is not None:
+        raise LaunchError(f"--max-replacements works on one host and with --ray, not under {place.launcher}")
+    if options.servers < options.copies:
+        flag = "--server-copies 2" if options.copies > 1 else "--max-replacements"
+        raise LaunchError(f"{flag} needs --servers {options.copies} or more, to hold the model meanwhile")
+    if options.verify:
+        raise LaunchError("--verify cannot go with --max-replacements: its plain loop dies with a trainer")
 
 
 def _trainers_among(place: Place, trainers: int | None, servers: int, max_restarts: int) -> int:

@@ -48,6 +48,25 @@ class Ready(Event):
 
 
 @dataclass(frozen=True)
+class Finished(Event):
+    """A trainer that could be replaced has done its part, so the job no longer needs it."""
+
+
+@dataclass(frozen=True)
+class Unreachable(Event):
+    """The coordinator has given up on this incarnation of the process, which may still be running."""
+
+    incarnation: int
+
+
+@dataclass(frozen=True)
+class Recovered(Event):
+    """The coordinator says that the job has gone on with this incarnation of the process."""
+
+    incarnation: int
+
+
+@dataclass(frozen=True)
 class Frozen(Event):
     """The process was stopped by a signal, or goes on again."""
 
@@ -84,6 +103,9 @@ class WorkerGroup(Protocol):
 
     def signal(self, worker: str, number: int) -> None:
         """Signal a process, if it still runs."""
+
+    def replace(self, worker: str) -> None:
+        """Start the next incarnation of a process whose exit has been seen."""
 
     def close(self) -> None:
         """End every process and all its descendants."""

@@ -22,7 +22,7 @@ _IMPORT = CollectiveOp("import jax", urgent=True, reduce=any)
 @contextlib.contextmanager
 def connecting_jax(context: ProcessContext) -> Iterator[None]:
     """Watch for `import jax` while the script runs. Other trainers may ask for it afterwards too."""
-    if context.settings.trainers == 1:
+    if context.settings.trainers == 1 or context.settings.replaceable:  # JAX admits no new process.
         yield
         return
     hook = _ImportHook(context)

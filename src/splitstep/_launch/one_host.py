@@ -4,7 +4,7 @@ import contextlib
 import secrets
 from collections.abc import Iterator, Sequence
 
-from splitstep._cluster.settings import Settings
+from splitstep._cluster.settings import COORDINATOR, Settings
 from splitstep._cores import own_cores
 from splitstep._launch import hardware
 from splitstep._launch.events import WorkerGroup
@@ -36,7 +36,8 @@ def commands(options: LaunchOptions, members: Sequence[Settings]) -> list[Comman
         environ = hardware.trainer_environ(threads, options.devices, gpus, settings.index, options.trainers)
         return Command(settings, environ, options.script, reads_stdin=settings.index == 0)
 
-    return [command(settings) for settings in members]
+    # The coordinator starts first, since the others may have to join through it.
+    return [command(settings) for settings in sorted(members, key=lambda each: each.role != COORDINATOR)]
 
 
 @contextlib.contextmanager

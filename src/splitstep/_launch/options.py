@@ -25,6 +25,12 @@ class LaunchOptions:
     devices: int | None = None
     verify: int = 0
     trace: bool = False
+    replaceable: bool = False
+    copies: int = 1
+
+    @property
+    def has_coordinator(self) -> bool:
+        return Settings(trainers=self.trainers, replaceable=self.replaceable).has_coordinator
 
     def members(self, master: str, secret: str) -> list[Settings]:
         """Return the settings of every process of the job, in the order of their ranks."""
@@ -35,6 +41,8 @@ class LaunchOptions:
             secret=secret,
             verify=self.verify,
             trace=self.trace,
+            replaceable=self.replaceable,
+            copies=self.copies,
         )
         counts = {"trainer": self.trainers, "server": self.servers, COORDINATOR: int(job.has_coordinator)}
         return [replace(job, role=role, index=i) for role, count in counts.items() for i in range(count)]

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from splitstep._cluster.report import PACKET_BYTES
@@ -19,12 +19,15 @@ from splitstep._launch.events import (
     Event,
     Exited,
     Failed,
+    Finished,
     Frozen,
     LaunchError,
     Output,
     ProgressReport,
     Ready,
+    Recovered,
     Spans,
+    Unreachable,
 )
 from splitstep._launch.lines import Lines
 from splitstep._launch.options import Script
@@ -57,7 +60,7 @@ def require_linux() -> None:
 
 @contextlib.contextmanager
 def reserved_port(host: str) -> Iterator[int]:
-    """Yield a free port, which the kernel gives to no one else meanwhile. Trainer 0 can listen on it."""
+    """Yield a free port, which the kernel gives to no one else meanwhile. The job can listen on it."""
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((host, 0))
@@ -71,13 +74,12 @@ class LocalWorkerGroup:
         self.members = [command.settings for command in commands]
         self._selector = selectors.DefaultSelector()
         self._processes: dict[str, _Process] = {}
+        self._replaced: list[_Process] = []  # Their subreapers may still be ending their descendants.
         try:
             for command in commands:
-                self._processes[command.settings.name] = _Process(command, self._selector)
-        except BaseException as error:
+                self._start(command)
+        except BaseException:
             self.close()
-            if isinstance(error, OSError):
-                raise LaunchError(f"cannot start {command.settings.name}: {error}") from error
             raise
 
     def poll(self, timeout: float) -> list[Event]:
@@ -89,19 +91,35 @@ class LocalWorkerGroup:
         with contextlib.suppress(ConnectionError):
             self._processes[worker].control.send(bytes([number]))
 
+    def replace(self, worker: str) -> None:
+        old = self._processes.pop(worker)
+        old.disconnect()
+        self._replaced = [process for process in (*self._replaced, old) if not process.reap(0.0)]
+        settings = old.command.settings
+        self._start(replace(old.command, settings=replace(settings, incarnation=settings.incarnation + 1)))
+
     def close(self) -> None:
         for process in self._processes.values():
             process.control.shutdown(socket.SHUT_WR)
         deadline = time.monotonic() + _CLOSE_SECONDS
+        for process in (*self._replaced, *self._processes.values()):
+            process.reap(max(0.0, deadline - time.monotonic()))
         while self._processes:
-            self._processes.popitem()[1].close(deadline)
+            self._processes.popitem()[1].disconnect()
         self._selector.close()
+
+    def _start(self, command: Command) -> None:
+        try:
+            self._processes[command.settings.name] = _Process(command, self._selector)
+        except OSError as error:
+            raise LaunchError(f"cannot start {command.settings.name}: {error}") from error
 
 
 class _Process:
     """One running process: its subreaper, and the pipes and sockets that its events come from."""
 
     def __init__(self, command: Command, selector: selectors.BaseSelector) -> None:
+        self.command = command
         self._name = command.settings.name
         self._selector = selector
         self._traceback = ""
@@ -166,12 +184,18 @@ class _Process:
             if late := lines.overdue(time.monotonic()):
                 yield Output(self._name, late, is_stderr)
 
-    def close(self, deadline: float) -> None:
+    def reap(self, timeout: float) -> bool:
+        """Wait for the subreaper, and return whether it has ended."""
         self._subreaper.send_signal(signal.SIGCONT)
         # A process stuck in the kernel cannot be killed. Its subreaper stays, and goes on trying.
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self._subreaper.wait(max(0.0, deadline - time.monotonic()))
+            self._subreaper.wait(timeout)
+        return self._subreaper.returncode is not None
+
+    def disconnect(self) -> None:
         for file in self._files:
+            with contextlib.suppress(KeyError):
+                self._selector.unregister(file)
             file.close()
 
     def _read_reports(self) -> Iterator[Event]:
@@ -186,6 +210,12 @@ class _Process:
                     yield Spans(self._name, spans)
                 case ["ready", _]:
                     yield Ready(self._name)
+                case ["finished", _]:
+                    yield Finished(self._name)
+                case ["lost", body]:
+                    yield Unreachable(body["process"], body["incarnation"])
+                case ["recovered", body]:
+                    yield Recovered(body["process"], body["incarnation"])
                 case ["traceback", text]:
                     self._traceback += text
                 case ["failed", body]:

@@ -4,6 +4,7 @@ Ray places and watches. Training traffic goes over the job's own RPC, never thro
 """
 
 import contextlib
+import dataclasses
 import json
 import logging
 import os
@@ -25,8 +26,7 @@ from ray.exceptions import (
 )
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from splitstep._cluster.settings import Settings
-from splitstep._launch.events import Event, Exited, LaunchError, WorkerGroup
+from splitstep._launch.events import Event, Exited, Failed, LaunchError, WorkerGroup
 from splitstep._launch.options import LaunchOptions, Script
 from splitstep._launch.ray_actor import WorkerActor
 from splitstep._launch.ray_placement import PLACEMENT_SECONDS, Bundle, gist, reserved
@@ -89,7 +89,7 @@ def start(
 ) -> Iterator[WorkerGroup]:
     """Reserve room for the job and start its processes. Both are given up afterwards."""
     with (
-        reserved(requests, options.trainers, say) as slots,
+        reserved(requests, options, say) as slots,
         contextlib.closing(_RayWorkerGroup(options, requests, slots, shipped_path)) as workers,
     ):
         yield workers
@@ -101,26 +101,28 @@ class _RayWorkerGroup:
     def __init__(
         self, options: LaunchOptions, requests: Sequence[Bundle], slots: Sequence[Any], shipped_path: str
     ) -> None:
-        actors = [_actor(request, slot) for request, slot in zip(requests, slots, strict=True)]
-        if Settings(trainers=options.trainers).has_coordinator:
+        if options.has_coordinator:
             # It shares the fate of the driver, without which the job cannot go on either.
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-            actors.append(_actor({}, here))
-            requests = [*requests, {}]
+            requests, slots = [*requests, {}], [*slots, here]
+        actors = [_actor(request, slot) for request, slot in zip(requests, slots, strict=True)]
+        first = len(actors) - 1 if options.replaceable else 0  # The one that the others join through.
         try:
-            master = ray.get(actors[0].reserve_address.remote(), timeout=PLACEMENT_SECONDS)
+            master = ray.get(actors[first].reserve_address.remote(), timeout=PLACEMENT_SECONDS)
         except GetTimeoutError as error:
-            raise LaunchError(f"Ray did not start trainer-0 in {PLACEMENT_SECONDS:.0f} s") from error
+            raise LaunchError(f"Ray started no process in {PLACEMENT_SECONDS:.0f} s") from error
         except RayError:
             master = ""  # The first poll fails likewise, and reports it.
         self.members = options.members(master, secrets.token_hex(32))
-        self._actors = {member.name: actor for member, actor in zip(self.members, actors, strict=True)}
-        # As an argument the secret stays out of the runtime environment, which Ray logs and shows.
-        self._calls = {
-            actor.start.remote(options, member, request, os.getcwd(), shipped_path): member.name
-            for member, actor, request in zip(self.members, actors, requests, strict=True)
-            if master or member.rank == 0
-        }
+        self._options, self._shipped_path = options, shipped_path
+        self._settings = {member.name: member for member in self.members}
+        self._actors = dict(zip(self._settings, actors, strict=True))
+        self._places = dict(zip(self._settings, zip(requests, slots, strict=True), strict=True))
+        self._calls: dict[Any, str] = {}
+        self._placed_by: dict[str, float] = {}  # The deadlines of new actors that have not answered yet.
+        for member in self.members:
+            if master or member.rank == first:
+                self._start(member.name)
 
     def poll(self, timeout: float) -> list[Event]:
         if not self._calls:
@@ -131,6 +133,7 @@ class _RayWorkerGroup:
         events: list[Event] = []
         for call in done:
             worker = self._calls.pop(call)
+            self._placed_by.pop(worker, None)
             try:
                 events += ray.get(call) or []
             except (RayTaskError, RuntimeEnvSetupError) as error:
@@ -141,7 +144,20 @@ class _RayWorkerGroup:
                 events.append(Exited(worker, 1, lost=f"Ray says: {gist(error, last=True)}"))
             else:
                 self._calls[self._actors[worker].poll.remote(_POLL_SECONDS)] = worker
+        for worker in [worker for worker, due in self._placed_by.items() if time.monotonic() > due]:
+            del self._placed_by[worker]
+            events.append(Failed(worker, 1, f"found no room on the cluster in {PLACEMENT_SECONDS:.0f} s"))
         return events
+
+    def replace(self, worker: str) -> None:
+        old = self._settings[worker]
+        self._settings[worker] = dataclasses.replace(old, incarnation=old.incarnation + 1)
+        self._calls = {call: name for call, name in self._calls.items() if name != worker}
+        ray.kill(self._actors[worker])
+        # Ray moves the bundles of a dead node to wherever there is room, and the new actor waits for that.
+        self._actors[worker] = _actor(*self._places[worker])
+        self._placed_by[worker] = time.monotonic() + PLACEMENT_SECONDS
+        self._start(worker)
 
     def signal(self, worker: str, number: int) -> None:
         self._actors[worker].signal.remote(worker, number)
@@ -151,6 +167,17 @@ class _RayWorkerGroup:
         ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
         for actor in self._actors.values():
             ray.kill(actor)
+
+    def _start(self, worker: str) -> None:
+        # As an argument the secret stays out of the runtime environment, which Ray logs and shows.
+        arguments = (
+            self._options,
+            self._settings[worker],
+            self._places[worker][0],
+            os.getcwd(),
+            self._shipped_path,
+        )
+        self._calls[self._actors[worker].start.remote(*arguments)] = worker
 
 
 def _actor(request: Bundle, placement: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -33,12 +34,15 @@ def bundles(
 
 
 @contextlib.contextmanager
-def reserved(requests: Sequence[Bundle], trainers: int, say: Callable[[str], None]) -> Iterator[list[Any]]:
+def reserved(
+    requests: Sequence[Bundle], options: LaunchOptions, say: Callable[[str], None]
+) -> Iterator[list[Any]]:
     """Hold room for every rank, and yield the scheduling strategy that puts an actor into each bundle.
 
     Spreading takes two placement groups. A job never waits long with one of them held, since two such jobs
     could wait for each other for ever: it waits as one group.
     """
+    trainers = options.trainers
     with contextlib.ExitStack() as held:
         nodes = _count_nodes()
         slots = _spread(held, requests, trainers)
@@ -48,9 +52,27 @@ def reserved(requests: Sequence[Bundle], trainers: int, say: Callable[[str], Non
                 held.close()
                 slots = _spread(held, requests, trainers) or _packed(held, requests, say)
         homes = [_node_of(slot) for slot in slots]
-        if len(homes) - trainers > 1 and len(set(homes[trainers:])) == 1 < len(set(homes)):
-            say(f"Ray found room for the {len(homes) - trainers} servers only on one node, which they share")
-        yield slots
+        order = [trainers + server for server in neighbours_apart(homes[trainers:])]
+        ring = [homes[rank] for rank in order]
+        if len(ring) > 1 and len(set(ring)) == 1 < len(set(homes)):
+            say(f"Ray found room for the {len(ring)} servers only on one node, which they share")
+        elif options.copies > 1 and any(node == ring[number - 1] for number, node in enumerate(ring)):
+            say("one node has over half of the servers, and so both copies of some shard")
+        yield [*slots[:trainers], *(slots[rank] for rank in order)]
+
+
+def neighbours_apart(nodes: Sequence[str]) -> list[int]:
+    """Order positions in `nodes` as a ring in which neighbours differ, unless one node has over half.
+
+    A shard's two copies are on servers whose numbers are neighbours.
+    """
+    counts = Counter(nodes)
+    crowded_first = sorted(
+        range(len(nodes)), key=lambda position: (-counts[nodes[position]], nodes[position])
+    )
+    ring, half = list(crowded_first), (len(nodes) + 1) // 2
+    ring[::2], ring[1::2] = crowded_first[:half], crowded_first[half:]
+    return ring
 
 
 def _spread(held: contextlib.ExitStack, requests: Sequence[Bundle], trainers: int) -> list[Any] | None:

@@ -71,11 +71,16 @@ class RootCause:
         """Drop the failures with this exit code, which turns out to have been asked for."""
         self._failures = {worker: entry for worker, entry in self._failures.items() if entry[1].code != code}
 
+    def overdue_freezes(self, now: float) -> dict[str, float]:
+        """Return the processes that have been frozen for too long, with the seconds."""
+        seconds = {worker: now - since for worker, since in self.frozen_since.items()}
+        return {worker: span for worker, span in seconds.items() if span >= self._freeze_timeout}
+
     def verdict(self, now: float, *, final: bool = False) -> Diagnosis | None:
         """Return the cause of the job's failure, once it is clear. ``final``: no more news will come."""
         frozen = next(iter(self.frozen_since), None)
         if not self._failures:
-            if frozen is not None and now - self.frozen_since[frozen] >= self._freeze_timeout:
+            if frozen in self.overdue_freezes(now):
                 return self._of_freeze(frozen, now)
             return None
         evidence, failure = self._failures[min(self._failures, key=self._rank)]
@@ -110,6 +115,11 @@ def _of_exception(event: Failed) -> tuple[_Evidence, Diagnosis]:
     if event.culprit not in event.summary:
         message = f"{event.worker} gave up on {event.culprit}: {event.summary}"
     return _Evidence.HEARSAY, Diagnosis(event.culprit, event.code, message)
+
+
+def describe_death(event: Exited) -> Diagnosis:
+    """Return what to say of a process that has ended without reporting a failure."""
+    return _of_exit(event)[1]
 
 
 def _of_exit(event: Exited) -> tuple[_Evidence, Diagnosis]:

@@ -1,14 +1,16 @@
-"""Sees a job through: passes on what it prints, ends it when a process fails, and restarts it."""
+"""Sees a job through: passes on what it prints, replaces lost processes, and ends or restarts it."""
 
 import contextlib
 import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Protocol
 
 from splitstep._cluster.settings import COORDINATOR, trainer_name
-from splitstep._launch.events import Event, Exited, Failed, Output, WorkerGroup
+from splitstep._launch.events import Event, Exited, Failed, Output, Spans, WorkerGroup
+from splitstep._launch.replacements import Replace, Replacements, Resumed
 from splitstep._launch.root_cause import Diagnosis, RootCause
 
 _POLL_SECONDS = 0.1
@@ -16,6 +18,15 @@ _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 2.0
 _SAVE_SECONDS = 1800.0
 _KILL_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """How much may go wrong before a job fails for good. Replacements count anew after each restart."""
+
+    max_restarts: int
+    max_replacements: int
+    freeze_timeout: float
 
 
 class Observer(Protocol):
@@ -56,13 +67,11 @@ class _Signals:
 def supervise(
     start: Callable[[], AbstractContextManager[WorkerGroup]],
     observer: Observer,
-    *,
-    max_restarts: int,
-    freeze_timeout: float,
+    tolerance: Tolerance,
 ) -> int:
     """Run the job that ``start`` starts, and return the launcher's exit code."""
     signals = _Signals()
-    code = _run_attempts(start, observer, signals, max_restarts, freeze_timeout)
+    code = _run_attempts(start, observer, signals, tolerance)
     with signals.caught():  # The last lines wait for their reader, as any program's would.
         while not signals.received and not observer.drain(_POLL_SECONDS):
             pass
@@ -73,13 +82,12 @@ def _run_attempts(
     start: Callable[[], AbstractContextManager[WorkerGroup]],
     observer: Observer,
     signals: _Signals,
-    max_restarts: int,
-    freeze_timeout: float,
+    tolerance: Tolerance,
 ) -> int:
     restarts = 0
     while True:
         with start() as workers, signals.caught():
-            failure = _Attempt(workers, observer, signals, freeze_timeout).run()
+            failure = _Attempt(workers, observer, signals, tolerance).run()
         if failure is not None and failure.traceback:
             lines = failure.traceback.encode(errors="backslashreplace").splitlines()
             observer.show(Output(failure.witness, lines, is_stderr=True))
@@ -90,23 +98,24 @@ def _run_attempts(
             return 128 + signals.received[0] if failure is None else failure.code
         if failure is None:
             return 0
-        if restarts == max_restarts:
+        if restarts == tolerance.max_restarts:
             observer.say(failure.message)
             return failure.code
         restarts += 1
-        observer.say(f"{failure.message}; restarting the job ({restarts} of {max_restarts})")
+        observer.say(f"{failure.message}; restarting the job ({restarts} of {tolerance.max_restarts})")
 
 
 class _Attempt:
     """One run of a job's processes, from their start until all have ended."""
 
     def __init__(
-        self, workers: WorkerGroup, observer: Observer, signals: _Signals, freeze_timeout: float
+        self, workers: WorkerGroup, observer: Observer, signals: _Signals, tolerance: Tolerance
     ) -> None:
         self._workers = workers
         self._observer = observer
         self._signals = signals
-        self._root_cause = RootCause(len(workers.members), freeze_timeout)
+        self._root_cause = RootCause(len(workers.members), tolerance.freeze_timeout)
+        self._replacements = Replacements(workers.members, tolerance.max_replacements)
         self._alive = {member.name for member in workers.members}
         self._trainers = {member.name for member in workers.members if member.role == "trainer"}
         self._decisive = self._trainers or set(self._alive)
@@ -114,6 +123,7 @@ class _Attempt:
         self._leave_on_signal = {COORDINATOR, *map(trainer_name, range(workers.members[0].trainers))}
         self._obeyed: set[str] = set()
         self._succeeded: set[str] = set()
+        self._died_of_signal: set[str] = set()
 
     def run(self) -> Diagnosis | None:
         failure = None
@@ -123,7 +133,8 @@ class _Attempt:
             elif self._observer.drain(_POLL_SECONDS):  # A slow reader slows the job, and loses nothing.
                 self._pump()
                 if self._working():
-                    failure = self._root_cause.verdict(time.monotonic(), final=not self._alive)
+                    failure = self._verdict(time.monotonic())
+        self._replacements.enabled = False
         if failure is None and self._signals.received:
             failure = self._stop(
                 signal.SIGINT if self._signals.received[0] == signal.SIGINT else signal.SIGTERM
@@ -135,7 +146,13 @@ class _Attempt:
         for worker in self._alive:
             self._workers.signal(worker, signal.SIGKILL)
         self._wait(lambda: bool(self._alive), _KILL_SECONDS)
-        return failure
+        return failure and self._replacements.explain(failure)
+
+    def _verdict(self, now: float) -> Diagnosis | None:
+        for worker in self._replacements.to_kill(self._root_cause.overdue_freezes(now), now):
+            self._root_cause.frozen_since.pop(worker, None)
+            self._workers.signal(worker, signal.SIGKILL)
+        return self._root_cause.verdict(now, final=not self._alive)
 
     def _let_trainers_leave(self, failure: Diagnosis) -> None:
         """Interrupt the trainers that do not notice the failure. SIGTERM would ask them to save."""
@@ -154,7 +171,9 @@ class _Attempt:
     def _stop(self, number: int) -> Diagnosis | None:
         """Pass a signal on to the trainers. Returns what went wrong as they saved, if anything did."""
         self._root_cause.forgive(128 + number)  # A signal sent to every process may reach a trainer first.
-        for trainer in self._trainers:
+        # A replacement that has yet to catch up would just die of it, and the others could not save.
+        spared = self._trainers & self._replacements.lost_at.keys() if number == signal.SIGTERM else set()
+        for trainer in self._trainers - spared:
             self._workers.signal(trainer, number)
         deadline = time.monotonic() + (_SAVE_SECONDS if number == signal.SIGTERM else _GRACE_SECONDS)
         while (
@@ -165,6 +184,11 @@ class _Attempt:
             self._pump(obeying=number)
             if (failure := self._root_cause.verdict(time.monotonic())) is not None:
                 return failure
+            if self._workers.members[0].replaceable and self._trainers & self._died_of_signal:
+                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)  # The rest would wait for it.
+            for trainer in spared - self._replacements.lost_at.keys():
+                spared.remove(trainer)
+                self._workers.signal(trainer, number)
         return self._root_cause.verdict(time.monotonic(), final=True)
 
     def _wait(self, condition: Callable[[], bool], seconds: float) -> None:
@@ -174,12 +198,29 @@ class _Attempt:
 
     def _pump(self, obeying: int | None = None) -> None:
         for event in self._workers.poll(_POLL_SECONDS):
-            if isinstance(event, Exited):
-                self._alive.discard(event.worker)
-                if event.code == 0 and event.worker not in self._root_cause.failed:
-                    self._succeeded.add(event.worker)
-            if obeying and isinstance(event, Exited | Failed) and self._is_expected(event, obeying):
-                continue
+            if self._signals.received or self._root_cause.failed:
+                self._replacements.enabled = False
+            match outcome := self._replacements.observe(event, time.monotonic()):
+                case Event():
+                    self._take(outcome, obeying)
+                case Replace(worker, message):
+                    self._root_cause.frozen_since.pop(worker, None)
+                    self._workers.replace(worker)
+                    self._observer.say(message)
+                    self._observer.show(Spans(worker, [("lost", "replacing", time.time(), 0.0, 0)]))
+                case Resumed(worker, seconds):
+                    self._observer.say(f"the job goes on with a new {worker}, {seconds:.1f} s after the loss")
+                    span = ("replaced", "replacing", time.time() - seconds, seconds, 1)
+                    self._observer.show(Spans(worker, [span]))
+
+    def _take(self, event: Event, obeying: int | None) -> None:
+        if isinstance(event, Exited):
+            self._alive.discard(event.worker)
+            if event.code < 0:
+                self._died_of_signal.add(event.worker)
+            elif event.code == 0 and event.worker not in self._root_cause.failed:
+                self._succeeded.add(event.worker)
+        if not (obeying and isinstance(event, Exited | Failed) and self._is_expected(event, obeying)):
             self._root_cause.observe(event, time.monotonic())
             self._observer.show(event)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from splitstep._cluster.context import current_context
 from splitstep._jax.spmd.across import CrossTrainerProgram
 from splitstep._jax.spmd.arguments import NUMBERS, StaticValue, flatten_axes, kinds_of, signature_of
 from splitstep._jax.spmd.cache import ProgramCache
@@ -106,6 +107,12 @@ class PmapFunction:
             kinds = kinds[:first] + kinds_of(leaves[first:], NUMBERS[1:])
 
         def build() -> ReplicatedProgram | CrossTrainerProgram:
+            if self._devices is None and current_context().settings.trainers > jax.process_count():
+                raise RuntimeError(
+                    f"pmap({name_of(self._fn)}) cannot span the trainers, since under --max-replacements or "
+                    "beside a PyTorch Trainer their JAX runtimes are not connected. To map over this "
+                    "trainer's own devices, pass devices=jax.local_devices()."
+                )
             signature = signature_of(self._fn, tree, leaves, kinds, self._in_axes)
             numbers = tree.unflatten(range(len(leaves)))[0]
             donated = {position for index in self._donated for position in jax.tree.leaves(numbers[index])}
