@@ -29,6 +29,7 @@ CONTESTANTS = {
     "PyTorch, tuned": ("tuned torch", 1, 0),
     "AllReduce, 2 trainers": ("splitstep", 2, 0),
     "Servers, 2 trainers and 2 servers": ("splitstep", 2, 2),
+    "a PyTorch model, tuned, 2 trainers": ("splitstep torch", 2, 0),
     "JAX on Gloo": ("jax", 2, 0),
     "PyTorch DDP on Gloo, defaults": ("torch", 2, 0),
     "PyTorch DDP on Gloo, tuned": ("tuned torch", 2, 0),
@@ -42,6 +43,7 @@ COMPARISONS = [
     ("AllReduce, 2 trainers", "PyTorch DDP on Gloo, tuned"),
     ("Servers, 2 trainers and 2 servers", "PyTorch DDP on Gloo, defaults"),
     ("Servers, 2 trainers and 2 servers", "PyTorch DDP on Gloo, tuned"),
+    ("a PyTorch model, tuned, 2 trainers", "PyTorch DDP on Gloo, tuned"),
 ]
 
 
@@ -79,7 +81,7 @@ def started(mode: str, trainers: int, servers: int) -> Iterator[Contestant]:
         with socket.create_server(("127.0.0.1", 0)) as free:
             worker = [WORKER, mode, folder, str(free.getsockname()[1]), str(trainers)]
         commands = [[*worker, str(index)] for index in range(trainers)]
-        if mode == "splitstep" and trainers > 1:
+        if mode.startswith("splitstep") and trainers > 1:
             commands = [
                 ["-m", "splitstep", "run", f"--trainers={trainers}", f"--servers={servers}", *commands[0]]
             ]

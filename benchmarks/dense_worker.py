@@ -105,7 +105,7 @@ def with_jax(port: int, trainers: int, index: int) -> Iterator[System]:
 
 
 @contextlib.contextmanager
-def with_torch(folder: str, trainers: int, index: int, tuned: bool) -> Iterator[System]:
+def with_torch(folder: str, trainers: int, index: int, tuned: bool, ours: bool = False) -> Iterator[System]:
     """The cores are shared out. Tuned, it has fused Adam, small buckets, and denormals flushed as in XLA."""
     import torch
 
@@ -117,7 +117,7 @@ def with_torch(folder: str, trainers: int, index: int, tuned: bool) -> Iterator[
         linear.load_state_dict({"weight": torch.from_numpy(weights.T), "bias": torch.from_numpy(bias)})
         layers += [linear, torch.nn.ReLU(inplace=True)]
     model: torch.nn.Module = torch.nn.Sequential(*layers[:-1])
-    if trainers > 1:
+    if trainers > 1 and not ours:
         torch.distributed.init_process_group(
             "gloo", f"file://{folder}/store", world_size=trainers, rank=index
         )
@@ -125,6 +125,10 @@ def with_torch(folder: str, trainers: int, index: int, tuned: bool) -> Iterator[
         options = {"gradient_as_bucket_view": True, "bucket_cap_mb": 4} if tuned else {}
         model = torch.nn.parallel.DistributedDataParallel(model, **options)
     optimizer = torch.optim.Adam(model.parameters(), LEARNING_RATE, fused=tuned or None)
+    if ours:
+        import splitstep as ss
+
+        ss.torch.Trainer(model, optimizer)
 
     def step(batch: Any) -> Any:
         images, labels = map(torch.from_numpy, batch)
@@ -135,15 +139,18 @@ def with_torch(folder: str, trainers: int, index: int, tuned: bool) -> Iterator[
         return loss.detach()
 
     yield step, lambda: None
-    if trainers > 1:
+    if trainers > 1 and not ours:
         torch.distributed.destroy_process_group()
 
 
 def main(mode: str, folder: str, port: int, trainers: int, index: int) -> None:
-    if mode == "splitstep":
+    if mode.startswith("splitstep"):
         import splitstep as ss
 
-        system, index = with_splitstep(), ss.job().index
+        index = ss.job().index
+        system = (
+            with_splitstep() if mode == "splitstep" else with_torch(folder, trainers, index, True, ours=True)
+        )
     elif mode == "jax":
         system = with_jax(port, trainers, index)
     else:

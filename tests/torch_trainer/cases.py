@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import nn, optim
 from torch.nn import functional
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_
-from torch.optim import lr_scheduler
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_, parametrizations
+from torch.optim import lr_scheduler, swa_utils
 from torch.utils.checkpoint import checkpoint
 
 import splitstep as ss
@@ -310,6 +310,28 @@ def reentrant(model):
     model.out.forward = lambda x: checkpoint(inner, x, use_reentrant=True) if x.requires_grad else inner(x)
 
 
+def average(model, optimizer, step, notes):
+    """An average of the weights in a copy of the model, which is loaded into the model in the end."""
+    if not step:
+        notes["mean"] = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.5))
+    notes["mean"].update_parameters(model)
+    if step == 3:
+        model.load_state_dict(notes["mean"].module.state_dict())
+
+
+def adversarial(model, loss):
+    """Adds the gradient of a second pass, whose rows are moved along the first's gradient."""
+    rows = model.a(batch(7)[0][:, 0])
+    (slope,) = torch.autograd.grad(rows.square().sum(), rows, retain_graph=True)
+    (loss + (rows + 0.1 * slope.sign()).sin().mean()).backward()
+
+
+def skip_some_steps(model):
+    """As a loop does that finds a gradient too large."""
+    if nn.utils.get_total_norm([p.grad for p in model.parameters()]) > 1.2:
+        model.zero_grad()
+
+
 def autocast(model):
     return torch.autocast("cpu", torch.bfloat16)(model)
 
@@ -453,6 +475,14 @@ LOOPS = {
     "reloading in float32": replace(in_float32(using(optim.Adam, 0.01)), after=reload),
     "reloading another class": replace(using(optim.Adamax), after=reload),
     "forgetting the optimizer's state": replace(using(optim.SGD, 0.1, 0.9, 0.5), after=reload_the_start),
+    "an average of the weights": Case(after=average),
+    "an adversarial pass": Case(backward=adversarial),
+    "dropping large gradients": replace(using(optim.Adam, 0.01), between=skip_some_steps),
+    "checking for NaN": Case(between=lambda m: all(p.grad.isfinite().all() for p in m.parameters())),
+    "weight norm and spectral norm": Case(
+        before=lambda m: (parametrizations.weight_norm(m.out[0]), parametrizations.spectral_norm(m.out[2]))
+    ),
+    "a parametrized table": Case(before=lambda m: parametrizations.weight_norm(m.a), deferred=False),
     "model.to": Case(after=lambda model, *_: model.to("cpu").double()),
     "deepcopy": Case(after=copy_and_run),
     "evaluating in between": Case(after=evaluate_with_gradients_on),

@@ -1,5 +1,6 @@
 """A PyTorch job saves all that its script holds, and resumes in any layout."""
 
+import copy
 from dataclasses import replace
 
 import pytest
@@ -39,6 +40,46 @@ def test_resuming_in_other_layouts(case, tmp_path):
     run_cluster(lambda job: run(case, tmp_path, 3), 2, 2)
     for found in run_cluster(lambda job: run(case, tmp_path, 6), 2, 0):
         assert_same(found, cases.run(case, attached=False), case.tolerance)
+
+
+def test_background_and_incremental_saves_hold_whole_steps(tmp_path):
+    def script(job):
+        model, optimizers, schedulers = build(ADAM, attached=True)
+        checkpoint = ss.Checkpoint(tmp_path, 1, keep=None, background=True, incremental=True)
+        with ss.torch.Trainer(model, *optimizers, *schedulers, checkpoint=checkpoint):
+            return [
+                copy.deepcopy(train(ADAM, model, optimizers, schedulers, job.shard, [n])) for n in range(6)
+            ]
+
+    by_step, _ = run_cluster(script, 2, 2)
+    model, optimizers, schedulers = build(ADAM, attached=True)
+    trainer, sizes = ss.torch.Trainer(model, *optimizers, *schedulers), []
+    for folder in sorted(tmp_path.glob("step*")):
+        trainer.restore(folder)
+        expected, reader = by_step[trainer.step_count - 1], ss.Reader(folder)
+        assert_same(final_values(model, optimizers), expected, 0)
+        assert schedulers[0].last_epoch == reader.step_count == trainer.step_count
+        for path in ("a.weight", "out.0.weight"):
+            assert_same(torch.from_numpy(reader.rows(path, [0, -1])), expected[path][[0, -1]], 0)
+        sizes.append(sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()))
+    assert trainer.step_count == 6 and sizes[-1] < sizes[0] / 2
+    with pytest.raises(TypeError, match=r"For a PyTorch model's tables, use rows\(\)"):
+        reader.apply(print, None)
+
+
+def test_a_warm_start_renames_skips_and_begins_the_schedule_anew(tmp_path, capsys):
+    case = replace(ADAM, before=with_dropout_and_statistics)
+    old = run(case, tmp_path, 3)
+    (model, (optimizer,), (scheduler,)), fresh = (
+        build(case, attached=True),
+        build(case, False)[0].state_dict(),
+    )
+    source = ss.WarmStart(tmp_path, rename={"a.weight": "b.weight"}, skip=["a.weight", "out.2.2.*"])
+    ss.torch.Trainer(model, optimizer, scheduler, start_from=source)
+    expected = {path: (fresh if path.startswith(("a.", "out.2.2.")) else old)[path] for path in fresh}
+    assert_same(dict(model.state_dict()), expected | {"b.weight": old["a.weight"]}, 0)
+    assert (optimizer.param_groups[0]["lr"], optimizer.state_dict()["state"]) == (0.01, {})
+    assert "a.weight" in capsys.readouterr().out
 
 
 def test_resuming_under_staleness_and_back(tmp_path):

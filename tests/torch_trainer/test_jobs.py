@@ -1,12 +1,15 @@
 """PyTorch jobs on real processes."""
 
+import json
 import re
 from unittest import mock
 
 import pytest
 
+import splitstep as ss
 from tests.jobs import ROOT, run_job
 from tests.test_docs import code_of
+from tests.torch_trainer import cases
 
 pytestmark = pytest.mark.processes
 
@@ -95,6 +98,15 @@ def test_the_example_equals_the_script_without_its_marked_lines(capsys):
 
 def test_the_manuals_trainers_stop_together_at_the_best_model(tmp_path):
     script = code_of(ROOT / "docs/pytorch-models.md") + "\nprint(trainer.step_count, extra)"
-    result = run_job(script, "--trainers", 2, "--servers", 1, cwd=tmp_path)
+    result = run_job(script, "--trainers", 2, "--servers", 1, "--trace", tmp_path / "trace", cwd=tmp_path)
+    spans = {event["name"] for event in json.loads((tmp_path / "trace").read_text())}
+    assert spans >= {"Sequential_step", "Sequential_update", "pull", "push", "all-reduce"}
     assert result.lines("trainer-0")[-1] == result.lines("trainer-1")[-1]
     assert len(list((tmp_path / "logs").glob("events.*"))) == 1
+
+
+def test_local_servers():
+    case = cases.CASES["accumulation"]
+    with ss.local(servers=2):
+        found = cases.run(case, attached=True)
+    cases.assert_same(found, cases.run(case, attached=False), case.tolerance)

@@ -1,14 +1,13 @@
 """Lightning's own Trainer, with accumulation, clipping, a scheduler, validation and its checkpoints."""
 
 import pytest
+import pytorch_lightning as lightning
 import torch
 from torch import nn, optim
 from torch.utils.data import DataLoader
 
 import splitstep as ss
 from tests.torch_trainer.cases import assert_same, batch
-
-lightning = pytest.importorskip("pytorch_lightning")
 
 
 class Model(lightning.LightningModule):

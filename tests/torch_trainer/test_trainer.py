@@ -8,8 +8,10 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch import nn, optim
+from torch import distributed, nn, optim
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import splitstep as ss
 from splitstep._cluster.errors import JobError
@@ -141,7 +143,7 @@ def test_stale_trainers_apply_every_step_once():
                 optimizer.zero_grad()
                 (model["table"](torch.tensor([0, 1 + job.index])).sum() + model["head"].bias).backward()
                 optimizer.step()
-        return trainer.step_count, model["table"].weight.flatten().tolist(), model["head"].bias.item()
+        return trainer.step_count, model["table"].weight.data.flatten().tolist(), model["head"].bias.item()
 
     assert run_cluster(script, 2, 2, seed=1) == [(10, [-10, -3, -7, 0], -10)] * 2
 
@@ -398,6 +400,38 @@ def edit_under_staleness(job):
 )
 def test_trainers_that_would_drift_apart_fail(script, message):
     with pytest.raises((JobError, RuntimeError, ValueError), match=message):
+        run_cluster(script, 2, 1)
+
+
+def test_ddp_and_fsdp_are_refused():
+    distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=1)  # It has no socket.
+    try:
+        with pytest.raises(TypeError, match="The model is wrapped in DistributedDataParallel"):
+            ss.torch.Trainer(nn.parallel.DistributedDataParallel(cases.Net(), init_sync=False))
+        model = cases.Net()
+        fully_shard(model.out, mesh=distributed.init_device_mesh("cpu", (1,)))
+        with pytest.raises(TypeError, match="out is wrapped in FSDPModule"):
+            ss.torch.Trainer(model)
+    finally:
+        distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda param: param.grad.add_(1), "add_ cannot be applied to .* out.0.bias, which the servers keep"),
+        (lambda param: setattr(param, "grad", param.grad + 1), "Assigning to it cannot"),
+        (lambda param: param.data.zero_(), "changed out.0.bias in place"),
+    ],
+)
+def test_what_the_servers_hold_of_a_dense_param_cannot_be_edited(change, message):
+    def script(job):
+        model, optimizer, _, _ = attach(strategy=ss.Servers())
+        model(batch(job.index)[0]).mean().backward()
+        change(model.out[0].bias)
+        optimizer.step()
+
+    with pytest.raises(RuntimeError, match=message):
         run_cluster(script, 2, 1)
 
 

@@ -245,13 +245,15 @@ class TorchFrontend(CheckpointHooks):
         params = {
             n: self._inventory.params[n] for n in sorted(summary.used) if n not in self._inventory.sharded
         }
-        sums = {number: np.empty(param.shape, numpy_dtype(param.dtype)) for number, param in params.items()}
+        given = {number: to_numpy(gradient) for number, gradient in own.items() if weight}
+        sums = {  # In the place of this trainer's own where it can be, since fresh memory is slow.
+            n: given[n] if n in given and given[n].flags.carray else np.empty(p.shape, numpy_dtype(p.dtype))
+            for n, p in params.items()
+        }
         if sums:
             scale = 1.0 if engine.options.sums else weight / summary.total_weight
             with engine.tracer.span("transfer", "all-reduce"):
-                all_reduce(
-                    engine, {n: to_numpy(gradient) for n, gradient in own.items() if weight}, scale, sums
-                )
+                all_reduce(engine, given, scale, sums)
         if self._own is not None:
             self._summed = (
                 summary.used,
