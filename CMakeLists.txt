@@ -19,6 +19,8 @@ target_link_libraries(_native PRIVATE Python::NumPy Threads::Threads)
 # Without -ffp-contract=off, the bits would depend on the instruction set. The next three only let loops vectorize.
 target_compile_options(_native PRIVATE
   -ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd -Wall -Wextra)
+# GCC would fuse two rounds of the series in catch_up.h, and then vectorize neither.
+target_compile_options(_native PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-loop-unroll-and-jam>)
 # The bindings only pass arguments on, and compile in half the time like this.
 file(GLOB bindings src/splitstep/_tables/native/*module.cc)
 set_source_files_properties(${bindings} PROPERTIES COMPILE_OPTIONS -O1)
