@@ -9,7 +9,7 @@ BUILD = pyproject.toml CMakeLists.txt $(CPP)
 # Few of the installed modules are ever imported, so they are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test lint docs bench fuzz sanitize aarch64 faults losses newest
+.PHONY: demo quick test lint docs bench fuzz sanitize aarch64 h100 faults losses newest
 
 demo: $(VENV)/.examples
 	$(BIN)/splitstep run --trainers 2 --servers 2 examples/movielens.py
@@ -66,6 +66,10 @@ aarch64: $(VENV)/.dev
 		-DPython_EXECUTABLE=$(abspath $(BIN))/python -DSPLITSTEP_WERROR=ON
 	cmake --build build/aarch64 --parallel 2
 
+# Compiles a Trainer's programs for H100s, on a host that needs none.
+h100: $(VENV)/.dev .venv-cuda/.installed
+	PYTHONPATH=.venv-cuda $(BIN)/python -m tests.spmd.compile_for_h100 .venv-cuda/nvidia/cu13
+
 bench: $(VENV)/.dev .venv-tensorflow/.installed .venv-torchrec/.installed
 	$(BIN)/python -m benchmarks --write
 
@@ -95,4 +99,8 @@ $(VENV)/.dev: $(BUILD) | $(BIN)/python
 
 .venv-torchrec/.installed: benchmarks/torchrec.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv-torchrec --requirement $<
+	touch $@
+
+.venv-cuda/.installed: tests/spmd/cuda.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target .venv-cuda --requirement $<
 	touch $@

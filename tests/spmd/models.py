@@ -1,5 +1,8 @@
 """A model with all that could tell devices apart, and the plain loop that trains it on one."""
 
+import contextlib
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -87,3 +90,15 @@ class Plain:
 
 def whole(trainer):
     return trainer.params(), trainer.state(), trainer.opt_state()
+
+
+@contextlib.contextmanager
+def pretended_gpu():
+    """Yields two CPU devices, which splitstep takes for a GPU and for the host."""
+    gpu, *_, host = jax.devices()
+    with (
+        mock.patch("jax.default_backend", return_value="gpu"),
+        mock.patch("jax.local_devices", lambda backend=None: [host] if backend == "cpu" else [gpu]),
+        mock.patch("jax.local_device_count", return_value=1),
+    ):
+        yield gpu, host

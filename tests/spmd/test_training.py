@@ -191,19 +191,11 @@ def test_padding_never_shows(examples):
 
 
 def test_a_table_stays_on_the_host_when_the_loss_runs_elsewhere():
-    """The last CPU device stands in for the host, and the others for GPUs."""
-    *others, host = jax.devices()
     optimizer, compiled = optax.sgd(0.1, momentum=0.9), Compiled()
-    with (
-        mock.patch("jax.default_backend", return_value="gpu"),
-        mock.patch("jax.local_devices", lambda backend=None: [host] if backend == "cpu" else others[:1]),
-        mock.patch("jax.local_device_count", return_value=1),
-        default_dtype("float64"),
-        trainer_of(optimizer) as trainer,
-    ):
+    with models.pretended_gpu() as (gpu, host), default_dtype("float64"), trainer_of(optimizer) as trainer:
         steps = [(batch_of(seed, 8), jax.random.key(seed)) for seed in range(3)]
         for batch, key in steps:
-            assert trainer.step(batch, key)[1].devices() == {others[0]}
+            assert trainer.step(batch, key)[1].devices() == {gpu}
         found = whole(trainer)
         assert {devices[0] for text, devices in compiled.programs() if f"[{models.ROWS}," in text} <= {host}
     with default_dtype("float64"):
@@ -211,3 +203,22 @@ def test_a_table_stays_on_the_host_when_the_loss_runs_elsewhere():
         for batch, key in steps:
             plain.step([batch], [key])
         assert_close(found, plain.whole())
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+def test_dense_params_stay_on_the_gpu_and_ids_go_there_only_if_floats_decide_them(rounded):
+    def loss_fn(params, ids):
+        ids = jnp.floor(ids * 0.7).astype(int) if rounded else ids % 7
+        return jnp.tanh(params["table"][ids] @ params["dense"]).mean()
+
+    params, compiled = {"table": np.ones((100, 8), "f4"), "dense": np.ones((8, 512), "f4")}, Compiled()
+    with models.pretended_gpu() as (gpu, host), ss.Trainer(loss_fn, optax.adamw(0.1), params) as trainer:
+        trainer.step(np.arange(4))
+        with mock.patch("jax.device_put", wraps=jax.device_put) as put:
+            trainer.step(np.arange(4))
+        places = {re.match(r"HloModule jit_(\w+)", text)[1]: on for text, on in compiled.programs()}
+    assert places["loss_fn_gradient"] == places["loss_fn_update"] == [gpu]
+    assert places["loss_fn_ids"] == [gpu if rounded else host]
+    given = jax.tree.leaves([call.args[0] for call in put.call_args_list])
+    moved = [x for x in given if not isinstance(x, jax.Array) or x.sharding.device_set != {gpu}]
+    assert sum(array.nbytes for array in moved) < 200  # Four rows, their positions and the batch.

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Jaxpr, subjaxprs
 from jax.sharding import Mesh, NamedSharding
 
 from splitstep._jax.host_lookups import HostLookups
-from splitstep._jax.spmd.devices import along, divide, local_mesh
+from splitstep._jax.spmd.devices import along, divide, host_device, local_mesh
 from splitstep._jax.spmd.ordering import ordered
 from splitstep._jax.spmd.partitioning import partitionable
 from splitstep._jax.transpiler.calls import FlatCall
@@ -47,6 +48,7 @@ class Compiled:
         self._sources = sorted({source for table in tables for source in table.sources})
         self._partitioner: IdPartitioner | None = None
         self._ids = jax.jit(named(_id_program(program, self._sources), f"{program.name}_ids"))
+        self._ids_on_host: bool | None = None if jax.default_backend() != "cpu" else False
         self._run: Run | None = None
         self._on_one_cpu = jax.local_device_count() == 1 and jax.default_backend() == "cpu"
         self._on_host = HostLookups(program.lookups, model, enabled=self._on_one_cpu)
@@ -62,8 +64,7 @@ class Compiled:
             self._partitioner = IdPartitioner(layout, [(table.leaf, table.count) for table in lookups.tables])
         self._require_whole_ids(call)
         inputs = [*state, *call.arrays]
-        given = [inputs[source] for source in self._sources]
-        found = self._ids(given, {param: fixed[param] for param in lookups.id_leaves})
+        found = self._find_ids([inputs[s] for s in self._sources], {p: fixed[p] for p in lookups.id_leaves})
         if self.program.keys:
             return self._partitioner.partition(*unpack_ids(found))
         ids = np.asarray(found)
@@ -95,6 +96,15 @@ class Compiled:
         """The gradients from `run`, with each table's as a buffer that begins with its distinct rows."""
         found = dict(zip(self.program.differentiated, gradients, strict=True))
         return found | self._on_host.sum(found, ids, scratch) if self._on_host.tables else found
+
+    def _find_ids(self, given: list[Array], fixed: Mapping[int, NDArray]) -> Any:
+        """Beside a GPU, ids are found on the CPU if it must find the same, which spares them a round trip."""
+        if self._ids_on_host is None:
+            self._ids_on_host = _only_integers(self._ids.trace(given, fixed).jaxpr.jaxpr)
+        if self._ids_on_host and all(isinstance(array, np.ndarray) for array in given):
+            with jax.default_device(host_device()):
+                return self._ids(given, fixed)
+        return self._ids(given, fixed)
 
     def _require_whole_ids(self, call: FlatCall) -> None:
         """JAX drops the top bits of a 64-bit id in silence, and would read another row."""
@@ -145,6 +155,13 @@ def _placed(program: Run, batch: range, mesh: Mesh) -> Run:
         return outputs, gradients
 
     return run
+
+
+def _only_integers(jaxpr: Jaxpr) -> bool:
+    """Whether a program has no floats or random keys, whose results can differ between kinds of device."""
+    dtypes = (getattr(atom.aval, "dtype", None) for eqn in jaxpr.eqns for atom in (*eqn.invars, *eqn.outvars))
+    own = all(isinstance(dtype, np.dtype) and dtype.kind in "biu" for dtype in dtypes)
+    return own and all(map(_only_integers, subjaxprs(jaxpr)))
 
 
 def _id_program(program: TrainerProgram, sources: Sequence[int]) -> Callable[..., Array]:
