@@ -11,6 +11,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
+from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -114,3 +115,26 @@ class Event(threading.Event):
     def __init__(self) -> None:
         super().__init__()
         self._cond = Condition()
+
+
+def start_thread(thread: threading.Thread) -> None:
+    """Start a thread where no signal handler runs.
+
+    An interrupt in `Thread.start` can leave a lock held that the new thread needs, and on Python 3.14 one
+    that every later thread needs too. So the main thread has a bare one do it.
+    """
+    if threading.get_ident() != threading.main_thread().ident:
+        return thread.start()
+    outcome: SimpleQueue[Exception | None] = SimpleQueue()
+
+    def start() -> None:
+        try:
+            thread.start()
+        except Exception as error:
+            outcome.put(error)
+        else:
+            outcome.put(None)
+
+    _thread.start_new_thread(start, ())
+    if (error := outcome.get()) is not None:
+        raise error

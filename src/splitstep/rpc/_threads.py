@@ -8,7 +8,7 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from ._interrupts import Event, Lock
+from ._interrupts import Lock, start_thread
 
 log = logging.getLogger("splitstep.rpc")
 
@@ -42,8 +42,7 @@ class ThreadPool:
             inbox: SimpleQueue[_Task | None] = SimpleQueue()
             inbox.put((function, args))
             thread = threading.Thread(target=self._work, args=(inbox,), name=self._name, daemon=True)
-            vars(thread)["_started"] = Event()  # If `start` left its own locked, the thread would never run.
-            thread.start()
+            start_thread(thread)
             self._all.add(thread)
 
     def close(self, patience: float) -> None:
