@@ -2,9 +2,9 @@
 
 import numpy as np
 import optax
+from paced import checkpoint, options, steps_from
 
 import splitstep as ss
-from tests.launch.paced import checkpoint, options, steps_from
 
 job = ss.job()
 with ss.Trainer(

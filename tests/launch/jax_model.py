@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from paced import checkpoint, options, steps_from
 
 import splitstep as ss
-from tests.launch.paced import checkpoint, options, steps_from
 
 ROWS, WIDTH = 2048, 16
 

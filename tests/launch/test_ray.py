@@ -32,9 +32,10 @@ def ray_cluster():
 
 
 def order(cluster, line):
+    before = cluster.so_far().output.count(f"did {line}")
     cluster.process.stdin.write(f"{line}\n".encode())
     cluster.process.stdin.flush()
-    cluster.wait_for(f"did {line}")
+    cluster.wait_for(f"did {line}", count=before + 1)
 
 
 @needs_ray
@@ -45,6 +46,7 @@ def test_ray(tmp_path):
         check_shipping_and_a_killed_launcher(here, cluster, address, tmp_path)
         check_a_submitted_module_with_spread_servers(here, cluster, address, tmp_path / "submitted")
         check_training_survives_a_lost_node(here, cluster, address, tmp_path)
+        check_a_lost_nodes_processes_are_replaced(here, cluster, address, tmp_path / "gate")
 
 
 def check_shipping_and_a_killed_launcher(here, cluster, address, tmp_path):
@@ -116,6 +118,25 @@ def check_training_survives_a_lost_node(here, cluster, address, tmp_path):
     *before, resumed, ninth, tenth, _ = result.lines()
     assert (resumed, [ninth, tenth]) == ("from 8", before[-2:])
     assert not cluster.workers()
+
+
+def check_a_lost_nodes_processes_are_replaced(here, cluster, address, gate):
+    """The node has the trainer and one of the two servers."""
+    flags = ("--ray", address, "--servers", 2, "--server-copies", 2, "--max-replacements", 2)
+    flags += ("--trainer-resources", "cpu=0.1,gpu=0,big=1", "--server-resources", "cpu=0.1")
+    gate.write_bytes(bytes(5))
+    script, args = SCRIPT.with_name("exactly_once.py"), ["--steps", 10, "--gate", gate]
+    with start_job(script, *flags, args=args, env=QUICK_COMPILING, under=here.prefix) as job:
+        job.wait_for("step 5 ")
+        order(cluster, "kill")
+        job.wait_for("; replacing it", count=2)
+        order(cluster, "add")
+        gate.write_bytes(bytes(10))
+        job.wait_for("the job goes on with a new", count=2)
+        gate.write_bytes(bytes(11))
+        result = job.finish()
+    assert (result.code, result.lines()[-1]) == (0, "final [1.0] 10 10 10"), result.output
+    assert "from 5" in result.lines() and not cluster.workers()
 
 
 @needs_ray

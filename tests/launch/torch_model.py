@@ -3,10 +3,10 @@
 import hashlib
 
 import torch
+from paced import checkpoint, options, steps_from
 from torch import nn
 
 import splitstep as ss
-from tests.launch.paced import checkpoint, options, steps_from
 
 ROWS, WIDTH = 2048, 16
 

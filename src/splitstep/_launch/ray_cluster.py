@@ -133,31 +133,34 @@ class _RayWorkerGroup:
         events: list[Event] = []
         for call in done:
             worker = self._calls.pop(call)
-            self._placed_by.pop(worker, None)
             try:
-                events += ray.get(call) or []
+                result = ray.get(call)
             except (RayTaskError, RuntimeEnvSetupError) as error:
                 raise LaunchError(f"cannot start {worker}: {gist(error, last=True)}") from error
-            except ActorUnavailableError:
-                events.append(Exited(worker, 1, lost="Ray cannot reach it, so its node may be down"))
             except RayError as error:
-                events.append(Exited(worker, 1, lost=f"Ray says: {gist(error, last=True)}"))
+                if worker in self._placed_by:  # Ray may not have known yet that the node is dead.
+                    self._place(worker)
+                elif isinstance(error, ActorUnavailableError):
+                    events.append(Exited(worker, 1, lost="Ray cannot reach it, so its node may be down"))
+                else:
+                    events.append(Exited(worker, 1, lost=f"Ray says: {gist(error, last=True)}"))
             else:
-                self._calls[self._actors[worker].poll.remote(_POLL_SECONDS)] = worker
+                if self._placed_by.pop(worker, None) is not None:
+                    self._start(worker)
+                else:
+                    events += result or []
+                    self._calls[self._actors[worker].poll.remote(_POLL_SECONDS)] = worker
         for worker in [worker for worker, due in self._placed_by.items() if time.monotonic() > due]:
             del self._placed_by[worker]
+            self._forget(worker)
             events.append(Failed(worker, 1, f"found no room on the cluster in {PLACEMENT_SECONDS:.0f} s"))
         return events
 
     def replace(self, worker: str) -> None:
         old = self._settings[worker]
         self._settings[worker] = dataclasses.replace(old, incarnation=old.incarnation + 1)
-        self._calls = {call: name for call, name in self._calls.items() if name != worker}
-        ray.kill(self._actors[worker])
-        # Ray moves the bundles of a dead node to wherever there is room, and the new actor waits for that.
-        self._actors[worker] = _actor(*self._places[worker])
         self._placed_by[worker] = time.monotonic() + PLACEMENT_SECONDS
-        self._start(worker)
+        self._place(worker)
 
     def signal(self, worker: str, number: int) -> None:
         self._actors[worker].signal.remote(worker, number)
@@ -167,6 +170,17 @@ class _RayWorkerGroup:
         ray.wait(closing, num_returns=len(closing), timeout=_CLOSE_SECONDS)
         for actor in self._actors.values():
             ray.kill(actor)
+
+    def _forget(self, worker: str) -> None:
+        self._calls = {call: name for call, name in self._calls.items() if name != worker}
+        ray.kill(self._actors[worker])
+
+    def _place(self, worker: str) -> None:
+        """Make a new actor. Its process starts only once it answers, so no incarnation starts twice."""
+        self._forget(worker)
+        # Ray moves the bundles of a dead node to wherever there is room, and the new actor waits for that.
+        self._actors[worker] = _actor(*self._places[worker])
+        self._calls[self._actors[worker].__ray_ready__.remote()] = worker
 
     def _start(self, worker: str) -> None:
         # As an argument the secret stays out of the runtime environment, which Ray logs and shows.
