@@ -1,7 +1,8 @@
 """What saving costs a job that trains the ctr workload, in one process.
 
-The pause is the median time of a step that saves, less that of the others. The release runs beside this
-revision, in a process of its own. The large table needs 12 GB of memory, and as much room in `TMPDIR`.
+A background save's pause is less than steps differ by, so it is timed in the checkpoint manager. The
+release's is that of a step that saves, less another step's.
+The large table needs 12 GB of memory, and as much room in `TMPDIR`.
 """
 
 import itertools
@@ -58,7 +59,21 @@ def measure(folder: str, rows: int, ways: list[str]) -> dict[str, float]:
             "tables": [jnp.full((rows, workload.WIDTH), workload.TABLE_SCALE)]
         }
 
-    batches = list(itertools.islice(workload.batches(rows=rows), (8 if "incremental" in ways else 5) * EVERY))
+    def timed(manager) -> None:
+        start = time.perf_counter()
+        after_step(manager)
+        pauses.append(1e3 * (time.perf_counter() - start))
+
+    pauses: list[float] = []
+    if ways:
+        from splitstep._engine.checkpoints import CheckpointManager
+
+        after_step, CheckpointManager.after_step = CheckpointManager.after_step, timed
+    batches = list(
+        itertools.islice(
+            workload.batches(rows=rows), (8 if "incremental" in ways else 5 if ways else 3) * EVERY
+        )
+    )
     checkpoint = ss.Checkpoint(folder, EVERY, keep=1, **dict.fromkeys(ways, True))
     milliseconds: dict[str, list[float]] = {"pause": [], "during": [], "step": []}
     memory = []
@@ -75,7 +90,9 @@ def measure(folder: str, rows: int, ways: list[str]) -> dict[str, float]:
     medians = {kind: statistics.median(times or [0]) for kind, times in milliseconds.items()}
     files = filter(Path.is_file, max(Path(folder).iterdir()).rglob("*"))
     return medians | {
-        "pause": medians["pause"] - medians["step"],
+        "pause": statistics.median(pauses[EVERY - 1 :: EVERY])
+        if ways
+        else medians["pause"] - medians["step"],
         "memory": max(memory) - memory[0],
         "saved": sum(file.stat().st_size for file in files) / 1e6,
         "changed": len(np.unique([batch["ids"] for batch in batches[-EVERY:]])) * ROW_BYTES / 1e6,

@@ -10,6 +10,8 @@ from splitstep._cores import own_cores
 T = TypeVar("T")
 
 THREADS = min(8, 2 * own_cores())  # More would push each other's chunks out of the CPU's cache.
+# Behind the training, each takes a core from it, and memory for its chunks that malloc keeps.
+BACKGROUND_THREADS = min(4, max(1, own_cores() // 4))
 
 
 def in_parallel(tasks: Iterable[Callable[[], T]], threads: int = THREADS) -> Generator[T, None, None]:

@@ -27,7 +27,7 @@ from splitstep._checkpoint.columns import (
 from splitstep._checkpoint.contents import IDS_IN_PAGE, Base, Contents, StoredRows, encode
 from splitstep._checkpoint.errors import CheckpointError, listed, storage_errors
 from splitstep._checkpoint.manifest import Entry, LaggedTable, Manifest
-from splitstep._checkpoint.parallel import THREADS, in_parallel
+from splitstep._checkpoint.parallel import BACKGROUND_THREADS, THREADS, in_parallel
 from splitstep._checkpoint.storage import Location, OutputStream
 from splitstep._spec.arrays import NDArray, is_inexact
 
@@ -90,13 +90,16 @@ def begin(path: folders.AnyPath) -> PendingCheckpoint:
 
 
 def write(
-    pending: PendingCheckpoint, groups: Iterable[RowGroup], lagged: Sequence[LaggedTable] = ()
+    pending: PendingCheckpoint,
+    groups: Iterable[RowGroup],
+    lagged: Sequence[LaggedTable] = (),
+    background: bool = False,
 ) -> WriteResult:
     """Writes one process's rows, which must not change until this returns."""
     in_params = {name for table in lagged for name in (*table.columns, ("history", table.history))}
     with storage_errors(_ACTION, pending.path), ExitStack() as stack:
         folders.require_pending(pending.group)
-        writer = _Writer(pending.group, stack, in_params)
+        writer = _Writer(pending.group, stack, in_params, BACKGROUND_THREADS if background else THREADS)
         try:
             stored = [writer.add(group) for group in groups]
             return WriteResult(writer.finish(stored), tuple(lagged), writer.nan)
@@ -187,8 +190,11 @@ class _Band:
 class _Writer:
     """Writes columns one after another. Threads fetch and check the chunks ahead of it."""
 
-    def __init__(self, group: Location, stack: ExitStack, in_params: set[tuple[str, str]]) -> None:
+    def __init__(
+        self, group: Location, stack: ExitStack, in_params: set[tuple[str, str]], threads: int
+    ) -> None:
         self.nan = False
+        self._threads = threads
         self._group = group
         self._in_params = in_params
         name = uuid.uuid4().hex[-16:]
@@ -259,7 +265,7 @@ class _Writer:
 
         tops = range(0, rows if size else 0, height)
         checksums, checks_checksums = [], []
-        bands = in_parallel((partial(band, top) for top in tops), min(THREADS, len(tops)))
+        bands = in_parallel((partial(band, top) for top in tops), min(self._threads, len(tops)))
         with closing(bands):
             for found in bands:
                 self._rows.append(found.data)

@@ -66,7 +66,11 @@ class JobSnapshot:
         self._finish: Callable[[Any], dict[int, Any]] | None = engine.shards.defer(tasks)
 
     def write(
-        self, path: Location, base: CheckpointReader | None = None, before: Mapping[Entry, NDArray] = {}
+        self,
+        path: Location,
+        base: CheckpointReader | None = None,
+        before: Mapping[Entry, NDArray] = {},
+        background: bool = False,
     ) -> tuple[ck.PendingCheckpoint, ck.Contents]:
         """Does all of a save but its commit.
 
@@ -77,7 +81,7 @@ class JobSnapshot:
         pending = ck.begin(path)
         try:
             finish, self._finish = self._finish, None
-            results = list(finish(saving.WriteOrder(pending, base is not None)).values())
+            results = list(finish(saving.WriteOrder(pending, base is not None, background)).values())
             groups = [
                 ck.RowGroup(0, {entry: entry.empty(0)}, _NO_IDS, incremental=True)
                 if base and entry.part == "state" and before.get(entry) is array

@@ -32,7 +32,9 @@ class SeriesWriter:
     def busy(self) -> bool:
         return self._thread is not None and self._thread.is_alive()
 
-    def add(self, held: JobSnapshot, incremental: bool, abandon_after: int | None) -> None:
+    def add(
+        self, held: JobSnapshot, incremental: bool, abandon_after: int | None, background: bool = False
+    ) -> None:
         """Writes a snapshot and prunes the series.
 
         Args:
@@ -47,7 +49,7 @@ class SeriesWriter:
                 ck.prune(root, None)
             roll_back = None if abandon_after is None else ck.RollBack(root, abandon_after, path)
             base = _base(*last[:2], step) if incremental and last else None
-            pending, contents = held.write(path, base, last[2] if last else {})
+            pending, contents = held.write(path, base, last[2] if last else {}, background)
         finally:
             held.release()
         if roll_back:
@@ -67,7 +69,7 @@ class SeriesWriter:
 
         def add(owner: object) -> None:
             try:
-                self.add(held, incremental, abandon_after)
+                self.add(held, incremental, abandon_after, background=True)
             except Exception as error:
                 error.add_note(f"That was the background save of step {held.manifest.step_count}.")
                 self._failure = error

@@ -29,10 +29,11 @@ _MOST_CHANGED_SHARE = 0.9  # Of a table's rows. Past it, their ids would cost ab
 
 @dataclass(frozen=True)
 class WriteOrder:
-    """Where a shard is to write its snapshot, and whether only the rows that changed."""
+    """Where a shard is to write its snapshot, whether only the rows that changed, and whether steps go on."""
 
     pending: PendingCheckpoint
     incremental: bool
+    background: bool = False
 
 
 @final
@@ -78,7 +79,7 @@ class HeldRows:
                     yield from self._groups(snapshot, entries, order.incremental)
                 snapshot.close()  # Commits need not copy this table's rows any more.
 
-        return write(order.pending, groups(), list(lagged.values()))
+        return write(order.pending, groups(), list(lagged.values()), order.background)
 
     def _groups(self, snapshot: Snapshot, entries: dict[int, Entry], incremental: bool) -> list[RowGroup]:
         partition = self._partitions[first := next(iter(entries))]
