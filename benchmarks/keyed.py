@@ -28,6 +28,11 @@ KEYS_IN_STEP = workload.EXAMPLES * workload.IDS
 WIDTH = 8  # With almost no model, so that steps are short and a pause stands out.
 ROW_BYTES = 3 * 4 * WIDTH  # With Adam's two moments.
 FACTORS, EPOCHS, BATCH = 32, 10, 1000  # As in examples/movielens.py.
+RACES = {  # By numbered contestant, the keyed ones that run beside it.
+    "one": {"one-keyed": "one process", "one-new-keys": "one process, filling an empty table"},
+    "one-26": {"one-26-keyed": "26 tables"},
+    "server": {"server-keyed": "1 server"},
+}
 
 
 def run() -> list[Row]:
@@ -35,10 +40,14 @@ def run() -> list[Row]:
 
 
 def speed() -> Iterator[Row]:
-    for case, numbered in {"one process": "one", "26 tables": "one-26", "1 server": "server"}.items():
-        ours, theirs = race(choose([f"{numbered}-keyed", numbered])).values()
-        figures = ours.examples_per_second, "examples/s", "numbered", theirs.examples_per_second
-        yield Row(f"ctr with random 64-bit keys, {case}", *figures)
+    for numbered, cases in RACES.items():
+        rates = {
+            name: result.examples_per_second for name, result in race(choose([*cases, numbered])).items()
+        }
+        for name, case in cases.items():
+            yield Row(
+                f"ctr with random 64-bit keys, {case}", rates[name], "examples/s", "numbered", rates[numbered]
+            )
 
 
 def stream(expire: int = 100, steps: int = 1200) -> Iterator[Row]:

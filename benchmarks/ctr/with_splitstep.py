@@ -16,7 +16,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=workload.ROWS, help="in all the tables together")
     parser.add_argument("--tables", type=int, default=1, choices=[1, workload.IDS])
-    parser.add_argument("--keyed", action="store_true", help="with a random 64-bit key for each row")
+    parser.add_argument("--keyed", choices=["stored", "new"], help="with a random 64-bit key for each row")
     parser.add_argument("--asynchronous", action="store_true")
     parser.add_argument("--adam", choices=["exact", "lazy"], help="in place of Adagrad")
     parser.add_argument("--package", type=Path, help="the folder that splitstep must be imported from")
@@ -26,7 +26,7 @@ def main():
         parser.error(f"splitstep was imported from {ss.__file__}")
 
     rows = options.rows // options.tables
-    batches = workload.batches(ss.job().index, rows, options.keyed)
+    batches = workload.batches(ss.job().index, rows, bool(options.keyed))
     with ss.Trainer(
         jax_model.loss_fn,
         optax.adam(1e-3) if options.adam else jax_model.adagrad(),
@@ -35,6 +35,11 @@ def main():
         lazy=options.adam == "lazy",
         **({"keyed": ["tables/*"]} if options.keyed else {}),  # Older revisions lack it.
     ) as trainer:
+        if (
+            options.keyed == "stored"
+        ):  # As a numbered table does, it starts with its rows, untrained.
+            for batch in itertools.islice(batches, workload.BATCHES):
+                trainer.step(batch | {"clicks": batch["clicks"] * 0 + 0.5})
 
         def train(steps):
             some = itertools.islice(batches, steps)

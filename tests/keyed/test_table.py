@@ -10,6 +10,7 @@ from splitstep._spec.model import ModelSpec
 from splitstep._tables.gradients import weighted_sum
 from splitstep._tables.ids import IdPartitioner
 from splitstep._tables.keyed import memory
+from splitstep._tables.keyed.memory import GrowthBudget
 from splitstep._tables.keyed.start import start_values
 from splitstep._tables.keyed.table import KeyedTable
 from tests.keyed.reference import KEYS, Dictionary
@@ -20,7 +21,7 @@ COUNT = np.arange(1_000_000)
 
 
 def make_table(**settings):
-    return KeyedTable(SPEC.with_settings(Keyed(**settings)), {0: ARRAY}, 0, 1)
+    return KeyedTable(SPEC.with_settings(Keyed(**settings)), {0: ARRAY}, 0, GrowthBudget(1))
 
 
 def train_on(table, keys):

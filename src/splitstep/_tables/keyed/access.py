@@ -12,6 +12,7 @@ import numpy as np
 
 from splitstep._spec.arrays import Gradients, NDArray, Rows, aligned_zeros
 from splitstep._spec.keyed import SAMPLED_ROWS, KeyedSpec
+from splitstep._tables.keyed.memory import GrowthBudget
 from splitstep._tables.keyed.start import start_state, start_values, state_fill
 from splitstep._tables.keyed.table import KeyedTable
 from splitstep._tables.store import Store
@@ -48,7 +49,8 @@ def clear(store: Store, param: int, spec: KeyedSpec, step: int) -> None:
     """Makes a keyed table anew, with no keys, at the step count `step`."""
     model = store.model
     columns = {number: model.arrays[number] for number in model.columns(param)}
-    store.keyed[param] = table = KeyedTable(spec, columns, step, len(model.keyed))
+    budget = next((table.budget for table in store.keyed.values()), GrowthBudget(len(model.keyed)))
+    store.keyed[param] = table = KeyedTable(spec, columns, step, budget)
     store.renew(table.arrays(1), table.most_slots)  # Keys with no row read slot 0, before their start values.
 
 
@@ -78,6 +80,7 @@ def admit(store: Store, gradients: Gradients) -> Gradients:
         if not len((rows := gradients[param]).ids):
             continue
         with explaining_lack_of_memory([table := store.keyed[param]]):
+            assert rows.counts is not None
             slots, admitted = table.touch(rows.ids, rows.counts)
             if len(admitted):
                 _store_rows(store, table, slots[admitted], _new_rows(table, rows.ids[admitted]))
@@ -136,7 +139,10 @@ def key_counts(store: Store) -> dict[str, dict[str, int]]:
 
 def _new_rows(table: KeyedTable, keys: NDArray, numbers: list[int] | None = None) -> dict[int, NDArray]:
     param, array = next(iter(table.columns.items()))
-    values = start_values(table.spec, keys, array.shape[1:], array.dtype)
+    drawn = table.last_drawn  # A step mostly admits the very keys that it has just read.
+    if drawn is None or not np.array_equal(drawn[0], keys):
+        drawn = table.last_drawn = keys, start_values(table.spec, keys, array.shape[1:], array.dtype)
+    values = drawn[1]
     return {
         number: values if number == param else start_state(table.spec, table.columns[number], values)
         for number in numbers or table.columns

@@ -22,12 +22,11 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 class GrowthBudget:
-    """Follows the growth of one keyed table."""
+    """Follows the growth of all the keyed tables of one shard."""
 
     def __init__(self, tables: int) -> None:
-        """`tables` is how many keyed tables share the process with it, itself included."""
         self._tables = tables
-        self._granted = 0
+        self._granted = 0  # Bytes that may yet be taken before the system is asked again.
 
     def most_keys(self, row_bytes: int) -> int:
         """How many keys to reserve addresses for. That takes no memory."""
@@ -35,12 +34,15 @@ class GrowthBudget:
         rows = _total_bytes() // (row_bytes + 16)
         return max(1, int(min(MOST_COUNTED, rows, addresses // (row_bytes + 2 * KEY_BYTES))))
 
-    def require(self, held: int, more: int) -> None:
-        """Raises `MemoryError` unless a table of `held` bytes can take `more`."""
-        if held + more > self._granted:
+    def require(self, more: int) -> None:
+        """Raises `MemoryError` unless a table can take `more` bytes."""
+        if more > self._granted:
             if available_bytes() < _STEP_BUFFERS * more + _HEADROOM:
                 raise MemoryError
-            self._granted = held + more + _CHECKED_EVERY // self._tables
+            self._granted = more + _CHECKED_EVERY
+
+    def spend(self, taken: int) -> None:
+        self._granted -= max(taken, 0)
 
 
 def available_bytes() -> float:

@@ -53,11 +53,13 @@ class KeyedTable:
         earlier: The counts of the table that it is a copy of, whose admissions and expiries it adds to.
         slots: Every slot that was ever used is below this.
         most_slots: How many the table can ever have.
+        last_drawn: The keys with no row that were last read, and their start values.
         nbytes: The memory that its keys, rows and optimizer state take.
     """
 
-    def __init__(self, spec: KeyedSpec, columns: Mapping[int, ArraySpec], step: int, tables: int) -> None:
-        """`tables` is how many keyed tables the shard has."""
+    def __init__(
+        self, spec: KeyedSpec, columns: Mapping[int, ArraySpec], step: int, budget: GrowthBudget
+    ) -> None:
         self.spec = spec
         self.columns = columns
         self.step = step
@@ -65,11 +67,12 @@ class KeyedTable:
         self.earlier = KeyCounts(0, 0, 0, 0)
         self.slots = 0
         self._row_bytes = sum(map(_row_bytes, columns.values()))
-        self._budget = GrowthBudget(tables)
-        self.most_slots = self._budget.most_keys(self._row_bytes)
+        self.budget = budget
+        self.most_slots = budget.most_keys(self._row_bytes)
         self._map = _native.KeyMap(spec.admit, spec.expire, spec.padding, self.most_slots, step)
         self._memory = {n: _native.Reservation(self.most_slots * _row_bytes(a)) for n, a in columns.items()}
         self._last_found: NDArray = np.empty(0, np.int32)
+        self.last_drawn: tuple[NDArray, NDArray] | None = None
         self.nbytes = 0
 
     @property
@@ -129,11 +132,12 @@ class KeyedTable:
         return KeySnapshot(self._map, candidates, self._map.snapshot(candidates))
 
     def _require_room(self, keys: int) -> None:
-        self._budget.require(self.nbytes, keys * (self._row_bytes + KEY_BYTES))
+        self.budget.require(keys * (self._row_bytes + KEY_BYTES))
 
     def _measure(self) -> None:
         self.slots, index_bytes = self._map.stats()[4:]
-        self.nbytes = self.slots * self._row_bytes + index_bytes
+        before, self.nbytes = self.nbytes, self.slots * self._row_bytes + index_bytes
+        self.budget.spend(self.nbytes - before)
 
 
 def _row_bytes(array: ArraySpec) -> int:

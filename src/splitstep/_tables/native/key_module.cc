@@ -10,12 +10,15 @@
 
 #include "arrays.h"
 #include "key_map.h"
+#include "parallel.h"
 #include "start_values.h"
 
 namespace splitstep {
 namespace {
 
 using Bytes = nb::ndarray<nb::numpy, uint8_t>;
+
+constexpr int64_t kElementsLikeDraw = 4;  // A draw takes as long as moving this many elements.
 
 template <class T>
 T* Vector(const Matrix& array, Dtype dtype, int64_t size) {
@@ -74,7 +77,14 @@ void Draw(uint64_t seed, float mean, float deviation, nb::handle keys, nb::handl
   const Matrix given = arrays.Input(keys), rows = arrays.Output(out);
   const auto* in = Vector<int64_t>(given, Dtype::kInt64, rows.rows);
   Require(rows.dtype == Dtype::kFloat32, "Start values are float32.");
-  WithoutGil([&] { DrawStartValues(seed, mean, deviation, in, rows.rows, rows.width, rows.As<float>()); });
+  Pieces pieces;
+  pieces.Add(0, rows.rows, kElementsLikeDraw * rows.width);
+  WithoutGil([&] {
+    pieces.Run([&](const Pieces::Piece& piece, int64_t) {
+      DrawStartValues(seed, mean, deviation, in + piece.begin, piece.end - piece.begin, rows.width,
+                      rows.As<float>() + piece.begin * rows.width);
+    });
+  });
 }
 
 }  // namespace

@@ -34,6 +34,10 @@ void Reservation::Extend(size_t bytes) {
   // A model may have hundreds of small tables, which should not take a huge page each.
   const size_t usable = std::min(limit_, RoundUp(bytes, bytes < kHugePage ? kSmallStep : kHugePage));
   if (mprotect(data<char>() + usable_, usable - usable_, PROT_READ | PROT_WRITE) != 0) throw std::bad_alloc();
+#ifdef MADV_POPULATE_WRITE
+  // One call is cheaper than a fault for each small page. It too is only a hint.
+  if (usable <= kHugePage) madvise(data<char>() + usable_, usable - usable_, MADV_POPULATE_WRITE);
+#endif
   usable_ = usable;
 }
 

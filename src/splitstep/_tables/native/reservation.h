@@ -6,7 +6,7 @@
 
 namespace splitstep {
 
-// A range of address space, of which a prefix is usable. It takes memory only as it is written.
+// A range of address space, of which a prefix is usable. Only that prefix takes memory.
 // Threads may share the memory, but only one may call Grow at a time.
 class Reservation {
  public:
