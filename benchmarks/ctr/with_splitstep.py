@@ -35,9 +35,7 @@ def main():
         lazy=options.adam == "lazy",
         **({"keyed": ["tables/*"]} if options.keyed else {}),  # Older revisions lack it.
     ) as trainer:
-        if (
-            options.keyed == "stored"
-        ):  # As a numbered table does, it starts with its rows, untrained.
+        if options.keyed == "stored":  # As a numbered table does, it starts with its rows, untrained.
             for batch in itertools.islice(batches, workload.BATCHES):
                 trainer.step(batch | {"clicks": batch["clicks"] * 0 + 0.5})
 

@@ -60,8 +60,8 @@ def restore(
     steps = [saved.entry("last_step", path) for _ in lagged]
     access.clear(store, param, source.spec.with_settings(model.keyed[param]), saved.manifest.step_count)
     loaded = []
-    for *keys, rows in source.scan([*entries.values(), *steps], *_stripe(store, param)):
-        slots = access.load(store, param, *keys, {n: rows[entry] for n, entry in entries.items()})
+    for keys, last_seen, counts, rows in source.scan([*entries.values(), *steps], *_stripe(store, param)):
+        slots = access.load(store, param, keys, last_seen, counts, {n: rows[e] for n, e in entries.items()})
         loaded += [(slots[slots >= 0], rows[entry][slots >= 0]) for entry in steps]
     _load_candidates(store, source, param, 0)
     numbers = {(entry.part, entry.path): number for number, entry in entries.items()}

@@ -253,14 +253,15 @@ class KeyRewriter:
         changing = [self._resolve(operand) for operand in operands[fixed:]]
         start, sliced = changing[:carried], changing[carried:]
 
-        def turn(carry: list[Value], slices: list[Value]) -> tuple[list[Value], tuple[list[Value], Array]]:
+        def turn(carry: list[Value], slices: list[Value]) -> tuple[Any, Any]:
             results, failure = self._apart(params["jaxpr"], [*operands[:fixed], *carry, *slices])
             return list(map(values.of_kinds, results, zip(carry))), (results[carried:], failure)
 
         slices = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), sliced)
         while True:  # A key may reach one more of the carried values in each turn.
             grown = list(map(values.of_kinds, start, zip(jax.eval_shape(turn, start, slices)[0])))
-            if jax.tree.structure(grown) == jax.tree.structure(start):
+            forms: Any = jax.tree.structure(grown)
+            if forms == jax.tree.structure(start):
                 break
             start = grown
         options = {name: params[name] for name in ("length", "reverse", "unroll")}

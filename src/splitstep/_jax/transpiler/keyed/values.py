@@ -141,7 +141,8 @@ def compare(name: str, first: Keys, second: Keys) -> Keys | Array:
 
 def from_float(result: Array, floats: Array) -> Keys:
     """Return the result of casting `floats` to integers, flagged where a key may have been rounded."""
-    exact_below = floats.dtype.type(2 ** (jnp.finfo(floats.dtype).nmant + 1))
+    limits = jnp.finfo(floats.dtype)  # type: ignore[no-untyped-call]
+    exact_below = floats.dtype.type(2 ** (limits.nmant + 1))
     return replace(as_keys(result), flags=(jnp.abs(floats) >= exact_below).astype(np.int32) * ROUNDED)
 
 
