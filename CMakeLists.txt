@@ -15,7 +15,7 @@ find_package(nanobind CONFIG REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS src/splitstep/_tables/native/*.cc)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${sources})
 target_compile_features(_native PRIVATE cxx_std_17)
-target_link_libraries(_native PRIVATE Python::NumPy Threads::Threads)
+target_link_libraries(_native PRIVATE Python::NumPy Threads::Threads ${CMAKE_DL_LIBS})
 # Without -ffp-contract=off, the bits would depend on the instruction set. The next three only let loops vectorize.
 target_compile_options(_native PRIVATE
   -ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd -Wall -Wextra)

@@ -16,6 +16,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import splitstep as ss
 from splitstep._cluster.errors import JobError
 from splitstep._engine.shards import ShardGroup
+from splitstep._tables import _native
 from tests.cluster.memory import run_cluster
 from tests.torch_trainer import cases
 from tests.torch_trainer.cases import ROWS, WIDTH, Case, assert_same, batch, build, final_values, using
@@ -176,6 +177,23 @@ def test_a_call_of_the_model_pulls_once(monkeypatch):
         pulls.clear()
         step(model, optimizer, schedulers, *batch(number, 5 + number))
         assert [len(tables) for tables in pulls] == ([3] if number else [1, 1, 1])
+
+
+@pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="needs a PyTorch with OpenMP")
+def test_the_kernels_give_the_same_bits_on_pytorchs_threads():
+    def train(threads):
+        torch.manual_seed(0)
+        torch.set_num_threads(threads)
+        model = nn.Embedding(20_000, 32)
+        optimizer = optim.Adam(model.parameters())
+        with ss.torch.Trainer(model, optimizer):
+            assert _native.use_openmp(threads > 1) == (threads > 1)
+            for _ in range(3):
+                model(torch.randint(20_000, (20_000,))).square().sum().backward()
+                optimizer.step()
+        return model.weight.detach().clone()
+
+    assert_same(train(3), train(1), 0)
 
 
 def test_compiled_models():

@@ -136,6 +136,9 @@ def draw_start_values(seed: int, mean: float, std: float, keys: NDArray, out: ND
 
 def threads() -> int: ...
 def set_threads(threads: int, /) -> None: ...
+def use_openmp(use: bool, /) -> bool:
+    """Has this thread's calls run on its OpenMP team, if a runtime is loaded. Returns whether they will."""
+
 def instruction_sets() -> int:
     """How many instruction sets this processor can run the kernels with. The last is the default."""
 

@@ -211,6 +211,7 @@ void BindHistory(nb::module_& module) {
 void BindSettings(nb::module_& module) {
   module.def("threads", &Threads);
   module.def("set_threads", &SetThreads);
+  module.def("use_openmp", &UseOpenMp);
   module.def("instruction_sets", [] { return static_cast<int>(BestInstructionSet()) + 1; });
   module.def("set_instruction_set", [](int level) {
     Require(level >= 0 && level <= static_cast<int>(BestInstructionSet()), "The processor lacks that set.");

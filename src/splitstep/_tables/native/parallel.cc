@@ -1,5 +1,6 @@
 #include "parallel.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <signal.h>
 
@@ -107,10 +108,14 @@ class Pool {
 
 std::atomic<int> thread_limit{1};
 
+// GCC's entry point for `#pragma omp parallel`, which LLVM's and Intel's runtimes have too.
+using OpenMpParallel = void (*)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
+thread_local OpenMpParallel open_mp = nullptr;
+
 Pool& ThePool() {
   static Pool* pool = [] {
     // A child has none of the threads, and the old pool's mutex may be locked for good.
-    pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+    pthread_atfork(nullptr, nullptr, [] { pool = new Pool, open_mp = nullptr; });
     return new Pool;
   }();
   return *pool;
@@ -126,10 +131,19 @@ void SetThreads(int threads) {
   ThePool();
 }
 
+bool UseOpenMp(bool use) {
+  ThePool();
+  open_mp = use ? reinterpret_cast<OpenMpParallel>(dlsym(RTLD_DEFAULT, "GOMP_parallel")) : nullptr;
+  return open_mp != nullptr;
+}
+
 void ParallelFor(int64_t count, int64_t elements, const std::function<void(int64_t)>& task) {
   Batch batch(count, task);
   const auto threads = std::min<int64_t>({Threads(), count, elements / kElementsPerThread});
-  if (threads > 1) {
+  if (threads > 1 && open_mp != nullptr) {
+    // The whole team, since one of another size would end and start threads.
+    open_mp([](void* work) { static_cast<Batch*>(work)->Work(); }, &batch, 0, 0);
+  } else if (threads > 1) {
     ThePool().Run(batch, static_cast<int>(threads - 1));
   } else {
     batch.Work();

@@ -15,6 +15,11 @@ namespace splitstep {
 int Threads();
 void SetThreads(int threads);
 
+// Has the calling thread's work done by its OpenMP team, or again by the pool. Such a team spins for a while
+// after each parallel region of PyTorch's, so the pool's threads would find no free core. Returns whether the
+// team is used, which needs an OpenMP runtime that is loaded already.
+bool UseOpenMp(bool use);
+
 // Calls `task(i)` for each i below `count`, in any order, and rethrows the exception of the lowest that
 // threw. `elements` is about how many all the tasks handle together. Too few are not worth waking a thread
 // for.

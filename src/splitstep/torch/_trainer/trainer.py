@@ -27,6 +27,7 @@ from splitstep._spec.strategies import (
     choose_strategy,
     is_synchronous,
 )
+from splitstep._tables import _native
 from splitstep.torch._trainer.backward import BackwardPass, check_weight
 from splitstep.torch._trainer.deferred import DeferredTensor
 from splitstep.torch._trainer.frontend import TorchFrontend
@@ -126,6 +127,7 @@ class Trainer:
         }
         self._engine = Engine(context, spec, frontend.buffers(), frontend, options, facts)
         self._attach()
+        _native.use_openmp(True)
 
     @property
     def step_count(self) -> int:
@@ -193,6 +195,7 @@ class Trainer:
         """Joins for good, and saves a `Checkpoint`'s last steps. The model can still be read and called."""
         with self._engine.lock:
             self._engine.close()
+        _native.use_openmp(False)
 
     def __enter__(self) -> Self:
         return self
