@@ -29,8 +29,8 @@ def weighted_sum(
             summed[param] = _sum_by_key(own, param, partition, sums)
             continue
         if not all(isinstance(gradient, Rows) for _, gradient in own):
-            summed[param] = sums.rows(param, partition.array, partition.rows).reshape(partition.shape)
-            add_up([(scale, np.asarray(whole(given, partition))) for scale, given in own], summed[param])
+            summed[param] = dense = sums.rows(param, partition.array, partition.rows).reshape(partition.shape)
+            add_up([(scale, np.asarray(whole(given, partition))) for scale, given in own], dense)
             continue
         room = sum([len(rows.ids) for _, rows in own])
         ids, total = np.empty(room, np.int64), sums.rows(param, partition.array, room)

@@ -229,7 +229,7 @@ class Store:
             if table.most_rows:
                 given, last_steps = last_steps, np.zeros(table.most_rows, np.uint32)
                 last_steps[: len(given)] = given
-            last_steps = np.require(last_steps, np.uint32, "CAW")
+            last_steps = np.require(last_steps, np.uint32, ["C", "A", "W"])
             table.lag = Lag(tuple(columns), saved.quotient, histories[id(saved)][1], last_steps)
 
     def set_last_steps(self, number: int, rows: slice | NDArray, last_steps: NDArray) -> None:

@@ -114,10 +114,10 @@ def _analyze(program: RowProgram, dtypes: tuple[str, ...]) -> ZeroGradientStep:
         coefficients = RowProgram.of(*matrix, 0, 1, *evaluator.must_be_zero)
         return ZeroGradientStep(Untouched.CATCH_UP, "a zero gradient changes a row linearly", coefficients)
 
-    (row, m, root), *others = quotients
+    (moved, m, root), *others = quotients
     v = root.column
     decays = all(set(rows[column]) <= {(column, None)} for column in (m, v))
-    if others or row or len({0, m, v}) < 3 or not decays or any((0, None) in terms for terms in rows[1:]):
+    if others or moved or len({0, m, v}) < 3 or not decays or any((0, None) in terms for terms in rows[1:]):
         return _sweep("the moments of an untouched row do more than decay")
     if root.offset is _ZERO:
         return _sweep("nothing is added to the square root in the denominator")

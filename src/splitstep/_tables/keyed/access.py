@@ -79,6 +79,7 @@ def admit(store: Store, gradients: Gradients) -> Gradients:
     for param in store.keyed.keys() & gradients.keys():
         if not len((rows := gradients[param]).ids):
             continue
+        assert rows.counts is not None
         with explaining_lack_of_memory([table := store.keyed[param]]):
             assert rows.counts is not None
             slots, admitted = table.touch(rows.ids, rows.counts)
