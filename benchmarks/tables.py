@@ -46,10 +46,6 @@ def first_step_seconds(library: str, tables: int) -> float:
 
     from splitstep import Trainer
 
-    def init(key):
-        keys = jax.random.split(key, tables)
-        return [0.01 * jax.random.normal(keys[n], (10_000 + n, WIDTH)) for n in range(tables)]
-
     def loss_fn(params, ids):
         rows = sum(table[ids[:, column]] for column, table in enumerate(params))
         return jnp.mean((rows.sum(axis=1) - 1) ** 2)
@@ -60,13 +56,16 @@ def first_step_seconds(library: str, tables: int) -> float:
         return optax.apply_updates(params, updates), state, loss
 
     optimizer = optax.adam(1e-3)
-    ids = np.random.default_rng(0).integers(10_000, size=(EXAMPLES, tables), dtype=np.int32)
+    rng = np.random.default_rng(0)
+    # NumPy draws them, since XLA takes minutes to compile so many draws, for either contestant.
+    params = [0.01 * rng.standard_normal((10_000 + n, WIDTH), np.float32) for n in range(tables)]
+    ids = rng.integers(10_000, size=(EXAMPLES, tables), dtype=np.int32)
     start = time.perf_counter()
     if library == "splitstep":
-        with Trainer(loss_fn, optimizer, init) as trainer:
+        with Trainer(loss_fn, optimizer, params) as trainer:
             trainer.step(ids)
             return time.perf_counter() - start
-    params = jax.jit(init)(jax.random.key(0))
+    params = jax.device_put(params)
     jax.block_until_ready(jax.jit(step, donate_argnums=(0, 1))(params, jax.jit(optimizer.init)(params), ids))
     return time.perf_counter() - start
 
