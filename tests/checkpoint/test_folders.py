@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from splitstep import _checkpoint as ck
+from splitstep._checkpoint import object_store
 from tests.checkpoint.helpers import assert_same_bits, files_in, params_at, save, stage
 
 
@@ -117,3 +118,23 @@ def test_a_mark_is_visible_until_removed_and_is_in_nobodys_way(tmp_path):
     ck.unmark(token)
     assert not ck.visible(token)
     assert token not in files_in(before)
+
+
+def test_a_store_that_refuses_the_condition_of_absence(bucket, monkeypatch):
+    store = object_store.open_bucket()
+
+    class Refusing:
+        def __getattr__(self, name):
+            return getattr(store, name)
+
+        def __add__(self, prefix):
+            return store + prefix
+
+        def write(self, key, value, if_equal=None):
+            if if_equal and store.read(key).result().state == "missing":
+                if_equal = store.write("other", b"").result().generation
+            return store.write(key, value, if_equal=if_equal)
+
+    monkeypatch.setattr(object_store, "open_bucket", lambda *_: Refusing())
+    for step in (1, 2):
+        assert save(bucket, params_at(step), step=step).manifest.step_count == step

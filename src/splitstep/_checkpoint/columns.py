@@ -233,7 +233,8 @@ def take_mapped(parts: Sequence[tuple[VolumeFiles, Column, slice]], rows: NDArra
     moves = []
     for files, column, span in parts:
         with suppress(BadFileError):
-            matrix, stored = files.matrix(column), column.row_checks and files.matrix(column.row_checks)
+            matrix = files.matrix(column)
+            stored = files.matrix(column.row_checks) if column.row_checks else None
             if matrix is not None and stored is not None:
                 moves += [(matrix, some := rows[span], out[span]), (stored, some, checks[span])]
                 salts[span] = column.salt

@@ -78,8 +78,12 @@ class ObjectPath(Location):
         before = _wait(store.read(key))
         if self.is_file():
             written = _wait(store.write(key, data, if_equal=before.stamp.generation)).generation
+            now = None if written else _wait(store.read(key))
+            if now is not None and now.state == before.state == "missing" and self.is_file():
+                # SeaweedFS refuses TensorStore's way of asking that a key be absent, even when it is.
+                written = _wait(store.write(key, data)).generation
             # A retry fails the condition if the first try arrived and only its answer was lost.
-            if written or _wait(store.read(key)).value == data:
+            if written or (now is not None and now.value == data):
                 if self.is_file():
                     _wait(store.write(self._key, None))
                     return
