@@ -25,7 +25,8 @@ def script(job, folder, timeout=60):
     engine.checkpoints.save(folder / "start")
     engine.checkpoints.restore(folder / "start")
     while (done := extra.get("batches", 0)) < STEPS[job.index]:
-        sizes = job.all_gather(done + job.index + 2)
+        # A loss just before its second pass could have the first replayed, which the manual warns of.
+        sizes = job.all_gather(done + job.index + 2) if done else [3]
         extra["batches"] = done + 1
         trainer.step(*batch_of([done, job.index], sum(filter(None, sizes))))
     engine.join()

@@ -10,7 +10,8 @@
 | `barrier`, `commits`, `reductions` | The coordinator's state machines, with no I/O |
 | `transactions` | The coordinator's lock, which holds its messages back |
 | `membership`, `journal` | Who is in the job, and what a replacement needs of its trainer's past |
-| `recovery` | A process's side of that: entering, waiting out a loss, replaying calls |
+| `replacements` | The coordinator's rules for replacements: whom to wait for, and whether one is in step |
+| `recovery` | A process's side of replacements: entering, waiting out a loss, replaying calls |
 | `agreement` | How the coordinator compares the trainers' values |
 | `mailbox` | Values that trainers send straight to each other |
 | `job`, `batches` | `splitstep.job()`, and splitting a batch |

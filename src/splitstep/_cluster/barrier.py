@@ -49,11 +49,13 @@ class Barrier:
         """Takes back one trainer's arrival."""
         self._arrivals.pop(rank, None)
 
-    def level(self, rank: int) -> None:
+    def level(self, rank: int, away: Container[int]) -> None:
         """Forgives a trainer the steps that the others have made in its absence."""
+        idle = {rank, *(other for other, (op, _) in self._arrivals.items() if op.kind in IDLE_KINDS)}
+        others = [other for other in range(self._trainers) if other not in idle and other not in away]
         for model in {model for model, _ in self._steps}:
-            others = [self._steps[model, other] for other in self.absent() if other != rank]
-            self._steps[model, rank] = min(others, default=0)
+            slowest = min((self._steps[model, other] for other in others), default=0)
+            self._steps[model, rank] = max(self._steps[model, rank], slowest)
 
     def absent(self) -> list[int]:
         return [rank for rank in range(self._trainers) if rank not in self._arrivals]

@@ -85,12 +85,13 @@ class CoordinatorClient:
         Returns:
             Whether it was performed. A replacement skips what its predecessor has finished.
         """
-        site, entry = self._replayed(_end_of(op))
+        site, entry = self._replayed(end := _end_of(op))
         if entry is not None:
             if entry.result is not None:
                 raise pickle.loads(entry.result)
             return False
-        while not self.take_part(op, partial(perform, self._meet(op, value, self.timeout, None)), mark, site):
+        note = None if site is None else Note(site, ends_with=end)
+        while not self.take_part(op, partial(perform, self._meet(op, value, self.timeout, note)), mark, site):
             pass
         return True
 
@@ -101,7 +102,7 @@ class CoordinatorClient:
         mark: Callable[[], Mark],
         site: int | None = None,
     ) -> bool:
-        """Does this trainer's part in such an op, once it is chosen. Returns whether no loss broke it off."""
+        """Does this trainer's part in an op of several stages. Returns whether no loss broke it off."""
         recovery, failure = self.context.recovery, None
         if not recovery.enabled:
             perform()
@@ -144,7 +145,7 @@ class CoordinatorClient:
         self._share(kind, work, returns=False)
 
     def one(self, kind: str, work: Callable[[], T], by: int = 0) -> T:
-        """Like `each`, where one trainer works and all get its result."""
+        """Within an op that all take part in: runs `work` on one trainer, and gives all its outcome."""
         result: T = self._share(kind, work if self.rank == by else lambda: None, returns=self.rank == by)
         return result
 
@@ -166,7 +167,7 @@ class CoordinatorClient:
 
     @property
     def _stage_timeout(self) -> float | None:
-        """It outlasts a call to a server, so that a late server is named, not a trainer that waits for it."""
+        """A stage's timeout outlasts a call's, so that a late server is named and not its caller."""
         return self.timeout and self.timeout + 2 * GRACE_SECONDS
 
     def _replayed(self, op: CollectiveOp) -> tuple[int | None, FinishedCall | None]:
@@ -228,9 +229,7 @@ class CoordinatorClient:
         epoch = context.recovery.view.epoch if epoch is None else epoch
         request = RequestId(self.model, self.rank, next(self._sequence), epoch, self._address)
         overdue = partial(Coordinator.overdue, request=request, timeout=timeout)
-        if (
-            context.settings.copies > 1
-        ):  # Another trainer may be waiting for a server that is about to be lost.
+        if context.settings.copies > 1:  # Another trainer may be waiting for a server that has frozen.
             timeout = timeout and timeout + 2 * GRACE_SECONDS
         while True:
             try:

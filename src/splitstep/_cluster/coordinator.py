@@ -6,7 +6,6 @@ repeated gets the same answer. A failure is given as a value, so that it reaches
 of the coordinator's.
 """
 
-import math
 import sys
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -20,9 +19,9 @@ from splitstep._cluster.errors import JobError, ViewChanged, late, orphaned, out
 from splitstep._cluster.journal import Journal, Note
 from splitstep._cluster.membership import ClusterView, Membership
 from splitstep._cluster.reductions import Reductions, Totals
+from splitstep._cluster.replacements import Replacements
 from splitstep._cluster.settings import Settings, name_at, server_name, trainer_name
 from splitstep._cluster.transactions import Transactions
-from splitstep._cluster.transport import JOIN_SECONDS
 from splitstep._spec.messages import (
     CollectiveOp,
     CollectiveResult,
@@ -74,7 +73,6 @@ class _Model:
     reductions: Reductions
     step: CollectiveOp
     released: set[int] = field(default_factory=set)
-    all_stepped: bool = False  # Whether no trainer was in `join` at the last synchronous step.
     failure: JobError | None = None
     # The asynchronous trainers that are too far ahead to be answered yet, with their last commit.
     held: dict[int, tuple[Future[Answer], StepSummary | None]] = field(default_factory=dict)
@@ -94,9 +92,7 @@ class Coordinator:
         self._arrived: dict[int, tuple[Future[Answer], Note | None]] = {}
         self._failure: JobError | None = None
         self._transaction = Transactions()
-        self._journals = [Journal() for _ in range(settings.trainers)]
-        self._torn: set[int | None] = set()  # The models whose values an op has begun to overwrite.
-        self._waited: dict[int, float] = {}  # By rank: the seconds since a loss for which it has waited.
+        self._replacements = Replacements(settings.trainers, self.members, self._barrier)
         self._view_waits: list[tuple[int, Future[ClusterView | JobError]]] = []
         self._end: Future[JobError | None] = Future()
 
@@ -118,17 +114,20 @@ class Coordinator:
             answer, new = self._admit(request)
             if new and request.model is not None:
                 model = self._models[request.model]
-                if request.model in self._torn:
-                    self._fail(out_of_step(trainer_name(request.rank), "it skips a restore that broke off."))
-                elif model.log.policy.staleness == 0:
+                if model.log.policy.staleness == 0:
                     self._arrive(request.rank, model.step, report, answer, note)
+                elif note is not None and (
+                    error := self._replacements.objection(model.step, {request.rank: note})
+                ):
+                    self._fail(error)
                 elif report is not None and model.log.lacks_rule(report):
                     self._transaction.settle(answer, RuleWanted())
                 else:
                     summary = None if report is None else self._commit(request.model, [report])
                     model.held[request.rank] = answer, summary
                     if note is not None:
-                        self._take_note(request.rank, note, model.step, model.log.head(summary))
+                        self._back_in_step(request.rank)
+                        self._replacements.record(request.rank, note, model.step, None)
                     self._barrier.count_step(request.model, request.rank)
                     self._release_held()
             return answer
@@ -169,23 +168,19 @@ class Coordinator:
             else:
                 return answer
             names = list(map(trainer_name, late_ranks))
-            if self._replaceable and (
-                members.returning or len(members.addresses.keys() & names) < len(names)
-            ):
-                # Starting takes longer than a step, so this one is to ask again.
-                self._waited[rank] = self._waited.get(rank, 0) + (timeout or math.inf)
-                if self._waited[rank] < JOIN_SECONDS:
-                    again: Future[Answer] = Future()
-                    again.set_result(ViewChanged())
-                    return again
-            elif self._replaceable:
+            verdict = self._replacements.judge(rank, late_ranks, timeout) if self._replaceable else "fail"
+            if verdict == "wait":
+                answer = Future()
+                answer.set_result(ViewChanged())  # With no epoch, it has the same request made again.
+            elif verdict == "replace":
                 for name in names:
                     self._lose(members.addresses[name])
-                return answer
-            self._fail(late(names, str(what), timeout))
+            else:
+                self._fail(late(names, str(what), timeout))
             return answer
 
     def status(self, model: int) -> Committed:
+        """Where a model stands now."""
         with self._transaction:
             return self._models[model].log.head()
 
@@ -245,7 +240,7 @@ class Coordinator:
                 self._transaction.then(partial(self._outbox.announce, "recovered", address))
             if rank is None:
                 self._view_changed()
-            journal = Journal() if rank is None else self._journals[rank].copy()
+            journal = Journal() if rank is None else self._replacements.journals[rank].copy()
             self._transaction.settle(answer, self._failure or Welcome(self.members.view, journal, to_copy))
         return answer
 
@@ -269,11 +264,12 @@ class Coordinator:
                 self._transaction.then(partial(self._outbox.announce, "recovered", address))
 
     def lose(self, address: str) -> None:
+        """Shuts a process out of the job, so that the launcher replaces it."""
         with self._transaction:
             self._lose(address)
 
     def await_view(self, after: int, lost: str | None) -> Future[ClusterView | JobError]:
-        """Answers with the first settled view past that epoch, once `lost` is."""
+        """Shuts out the process `lost`, if given, and answers with the first settled view past an epoch."""
         answer: Future[ClusterView | JobError] = Future()
         with self._transaction:
             if lost is not None:
@@ -291,6 +287,7 @@ class Coordinator:
                 self._transaction.settle(self._end, None)
 
     def await_end(self) -> Future[JobError | None]:
+        """Answers when every trainer has left, or with the job's failure."""
         return self._end
 
     def _admit(self, request: RequestId) -> tuple[Future[Answer], bool]:
@@ -302,6 +299,7 @@ class Coordinator:
         if request.sender in self.members.lost:
             return answer, False
         self._latest[request[:2]] = request.sequence, answer
+        self._replacements.excused.discard(request.rank)
         stale = request.epoch != self.members.view.epoch
         if self._failure is not None or stale:
             self._transaction.settle(answer, self._failure or ViewChanged(request.epoch))
@@ -317,40 +315,42 @@ class Coordinator:
             self._fail(error if returning is None else out_of_step(trainer_name(returning), str(error)))
             return
         self._arrived[rank] = answer, note
-        if op.kind == "join":
-            self._journals[rank].upcoming = "join"
-        if note is not None and note.site is not None and self._journals[rank].forget(note.site, op):
-            for journal in self._journals:  # The call is in a loop, so its first result is out of date.
-                journal.forget(note.site, op)
+        if note is not None:
+            self._replacements.arrived(rank, op, note)
         if full is None:
             if self._replaceable and any(map(self.members.has_left, self._barrier.absent())):
                 self._fail(out_of_step(trainer_name(rank), f"it is in {op}, and they have finished."))
             self._release_held()
             return
-        op, values = full
+        self._carry_out(*full)
+
+    def _carry_out(self, op: CollectiveOp, values: list[Any]) -> None:
+        """Answers all the trainers, which have come to the barrier, with the result of the chosen op."""
+        if self._replaceable:
+            notes = {rank: note for rank, (_, note) in self._arrived.items()}
+            if error := self._replacements.objection(op, notes):
+                self._fail(error)
+                return
         if op.model in self._models and op == (model := self._models[op.model]).step:
             reports = {rank: report for rank, report in enumerate(values) if report is not None}
             if difference := disagreement({rank: report.update.facts for rank, report in reports.items()}):
                 self._fail(JobError(f"The trainers do not make the same step: {difference}"))
-                return
-            if self._replaceable and (doubted := self._doubted(model)) is not None:
-                self._fail(out_of_step(trainer_name(doubted), "it may have skipped a join, or repeated one."))
                 return
             if reports and model.log.lacks_rule(reports[first := min(reports)]):
                 self._barrier.withdraw(first)
                 self._transaction.settle(self._arrived.pop(first)[0], RuleWanted())
                 return
             result = model.log.head(self._commit(op.model, list(reports.values())) if reports else None)
-            model.all_stepped = not self._barrier.joined()
         else:
             result = op.reduce(values)
-        if op.overwrites and self._replaceable:
-            (self._torn.discard if op.inner else self._torn.add)(op.model)
+        if self._replaceable:
+            self._replacements.chosen(op)
         for rank in range(self._trainers):
             answer, note = self._arrived.pop(rank)
             own = result if op.root in (None, rank) else None
             if self._replaceable:
-                self._take_note(rank, note if self._barrier.op_of(rank) == op else None, op, own)
+                self._back_in_step(rank)
+                self._replacements.record(rank, note if self._barrier.op_of(rank) == op else None, op, own)
             self._transaction.settle(answer, CollectiveResult(op, own))
         self._barrier.open(op)
 
@@ -376,23 +376,11 @@ class Coordinator:
                 committed = model.log.head(summary, self._barrier.urgent())
                 self._transaction.settle(answer, CollectiveResult(model.step, committed))
 
-    def _take_note(self, rank: int, note: Note | None, op: CollectiveOp, result: Any) -> None:
-        self._back_in_step(rank)
-        if note is not None:
-            self._journals[rank].write(note, op, result)
-
-    def _doubted(self, model: _Model) -> int | None:
-        """A replacement that may be making a step which the lost trainer would not, or leaving one out."""
-        joined = self._barrier.joined()
-        ranks = {rank for rank, (_, note) in self._arrived.items() if note is not None and note.doubtful}
-        others_have_just_joined = model.all_stepped and joined and len(joined | ranks) == self._trainers
-        return min(ranks if others_have_just_joined else ranks & joined, default=None)
-
     def _back_in_step(self, rank: int) -> None:
         if rank in self.members.returning:
             self.members.returning.remove(rank)
-            self._barrier.level(rank)
-            self._waited.clear()
+            self._barrier.level(rank, self.members.returning)
+            self._replacements.restart_waits()
             address = self.members.addresses[trainer_name(rank)]
             self._transaction.then(partial(self._outbox.announce, "recovered", address))
 
@@ -401,7 +389,7 @@ class Coordinator:
         if self._failure is not None or not self.members.lose(address):
             return
         self._transaction.then(partial(self._outbox.announce, "lost", address))
-        self._waited.clear()
+        self._replacements.restart_waits()
         if (shard := self.members.orphan()) is not None:
             self._fail(orphaned(shard))
         elif self.members.view.epoch != epoch:
@@ -414,6 +402,7 @@ class Coordinator:
 
     def _view_changed(self) -> None:
         """Breaks off all that is not committed."""
+        self._replacements.restart_waits()
         for rank, (answer, _) in self._arrived.items():
             self._barrier.withdraw(rank)
             self._transaction.settle(answer, ViewChanged(self.members.view.epoch - 1))

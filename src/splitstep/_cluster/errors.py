@@ -27,6 +27,9 @@ class ViewChanged(JobError):
         RuntimeError.__init__(self, epoch, lost)
         self.epoch, self.lost, self.culprit = epoch, lost, None
 
+    def __str__(self) -> str:
+        return f"{self.lost or 'A process'} was lost or replaced meanwhile."
+
 
 def failed(worker: str, error: BaseException) -> JobError:
     return JobError(f"{worker} failed with {error!r}, and the job with it.", worker)

@@ -73,9 +73,9 @@ class Note(NamedTuple):
 
     site: int | None = None
     mark: Mark | None = None
-    doubtful: bool = (
-        False  # A replacement may have skipped a join to make this step, or may repeat this join.
-    )
+    # A replacement may have skipped a join to make this step, or may be repeating this join.
+    doubtful: bool = False
+    ends_with: CollectiveOp | None = None  # The last stage of a call of which this op is only the first.
 
 
 @dataclass
@@ -94,7 +94,7 @@ class Journal:
     def write(self, note: Note, op: CollectiveOp, result: Any) -> None:
         if note.mark is not None:
             self._mark(note.mark)
-        if note.site is None:
+        if note.site is None or note.ends_with is not None:
             return
         self.recent.append(FinishedCall(note.site, op, result))
         del self.recent[:-MOST_ENTRIES]

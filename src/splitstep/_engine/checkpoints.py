@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, final
 
 from splitstep._checkpoint import CheckpointReader, Location, copy_extra, locate
 from splitstep._cluster.agreement import first_two_distinct
+from splitstep._cluster.errors import ViewChanged
 from splitstep._cluster.journal import Mark, SeriesPosition
 from splitstep._cluster.settings import trainer_name
 from splitstep._engine import saving, signals
@@ -224,8 +225,7 @@ class CheckpointManager:
     def _perform(self, kind: str, paths: list[tuple[int, Location]]) -> None:
         engine = self._engine
         with engine.tracer.span("transfer", kind):
-            if self._epoch != engine.context.recovery.view.epoch:
-                self._forget_saves()
+            self._forget_saves_after_loss()
             if kind == "checkpoint":
                 self._save_when_due()
             elif kind == "last checkpoint":
@@ -243,9 +243,11 @@ class CheckpointManager:
             else:
                 self._restore(_one_path(kind, paths))
 
-    def _forget_saves(self) -> None:
+    def _forget_saves_after_loss(self) -> None:
         """After a loss, which may have broken off a save: the next is made in full, and is not left out."""
-        self._epoch, self._saved_version = self._engine.context.recovery.view.epoch, -1
+        if self._epoch == (epoch := self._engine.context.recovery.view.epoch):
+            return
+        self._epoch, self._saved_version = epoch, -1
         self._writer, self._unsettled, self._owed = None, None, False
         if self._series:
             self._client.each("checkpoint", self._series.wait_out_loss)
@@ -277,6 +279,7 @@ class CheckpointManager:
             self._due_from = step, monotonic()
 
     def _save_before_stop(self) -> None:
+        self._forget_saves_after_loss()  # The op may be another Trainer's.
         if (failure := self._settle()) and self._client.rank == 0:
             warn(f"A background save failed: {failure}")
         self._save_to_series()
@@ -307,7 +310,7 @@ class CheckpointManager:
             self._client.one("checkpoint", self._series.wait, by=self._writer)
         except Exception as error:
             self._unsettled = None
-            if not self._engine.usable:
+            if isinstance(error, ViewChanged) or not self._engine.usable:
                 raise
             return error
         self._saved_version, self._unsettled, self._abandon_after = self._unsettled, None, None
