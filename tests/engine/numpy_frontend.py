@@ -69,7 +69,7 @@ class NumpyTrainer(CheckpointHooks):
     def step_with(self, ids, compute, max_norm=np.inf):
         engine, result = self.engine, None
         if len(ids):
-            engine.place([VECTOR])
+            engine.replica.place([VECTOR])
             unique = IdPartitioner(engine.shards.layout, [(TABLE, len(ids))]).partition(ids)
             params = engine.shards.pull(unique, [VECTOR], Scratch())
             loss, gradients = compute(params[TABLE], params[VECTOR], unique.positions)

@@ -118,7 +118,7 @@ class CheckpointManager:
         self._due_from, self._epoch = (self._due_from[0], monotonic()), engine.context.recovery.view.epoch
 
     def attach(self, extra: dict[str, Any], series: SeriesPosition) -> None:
-        """Stands for `open` in a replacement."""
+        """In a replacement, takes up the lost trainer's `extra` and its place in the series."""
         self.extra.update(extra)
         self.committed_extra, self._has_values = self.copy_extra(always=True), True
         self.seed, self._abandon_after = series.seed, series.abandon_after
@@ -285,7 +285,7 @@ class CheckpointManager:
         self._save_to_series()
 
     def _save_to_series(self, background: bool = False) -> int:
-        """Returns the step count that was saved. No background save may be under way."""
+        """Adds a save to the series, and returns its step count. No background save may be under way."""
         assert self._options and self._series
         engine, series, rank = self._engine, self._series, self._client.rank
         track = self._options.incremental and engine.geo is None

@@ -10,14 +10,14 @@ import itertools
 import threading
 import weakref
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from splitstep._cluster.agreement import first_difference
-from splitstep._cluster.client import INCARNATION_SHIFT, CoordinatorClient, first_given
+from splitstep._cluster.client import INCARNATION_SHIFT, CoordinatorClient
 from splitstep._cluster.commits import CommitPolicy, StartingPoint
 from splitstep._cluster.context import ProcessContext, finish_at_exit
 from splitstep._cluster.coordinator import Coordinator
@@ -30,27 +30,24 @@ from splitstep._engine.frontend import Frontend, Options, StepResult
 from splitstep._engine.geo import GeoSGD
 from splitstep._engine.loop import Callback
 from splitstep._engine.progress import TrainingProgress, warn_of_findings
-from splitstep._engine.replicas import ReplicaSum
+from splitstep._engine.replicas import Replica
 from splitstep._engine.shards import ShardGroup
 from splitstep._engine.signals import DeferredInterrupt
 from splitstep._engine.starting import agree, facts_of
-from splitstep._shard.shard import Shard
 from splitstep._spec.arrays import Array, Gradients, NDArray, Rows
 from splitstep._spec.layout import lay_out, place
 from splitstep._spec.messages import (
     CollectiveOp,
     CollectiveResult,
-    Commit,
     Committed,
     Push,
     PushId,
     RuleWanted,
     StepReport,
-    Update,
 )
 from splitstep._spec.model import ModelSpec
 from splitstep._spec.state import added, state_rules
-from splitstep._spec.strategies import Geo, Hybrid, Servers, is_synchronous
+from splitstep._spec.strategies import Geo, Servers, is_synchronous
 from splitstep._tables.keyed.access import key_counts
 
 
@@ -61,12 +58,13 @@ class Engine:
         layout: Where the model's arrays are, as the plan shows it.
         shards: The shards that this trainer computes from.
         groups: All the shards that hold the model, `shards` first.
+        replica: Keeps the params inside this trainer, if it has any, equal to the other trainers'.
         step_count: The updates applied, as far as this trainer knows.
         own_steps: The steps that this trainer has taken part in.
         state: The arrays that the model carries from step to step but does not train.
         state_rules: How the trainers' new values of some of those arrays become one.
-        callback: That of the `fit` in progress, if it has one.
-        upcoming: What that `fit` does after the present step.
+        callback: The callback of the `fit` in progress, if it has one.
+        upcoming: What the `fit` in progress does after the present step.
         tables: The params that the job has used as tables so far.
         pending: An urgent op that another trainer is waiting in.
     """
@@ -108,9 +106,7 @@ class Engine:
         self._push_ids = itertools.count(context.settings.incarnation << INCARNATION_SHIFT)
         self._first_batch: int | None = None
         self._has_reported = False
-        self._placed = not isinstance(options.strategy, Hybrid)
-        self._local_rules: set[str] = set()
-        self._replicas = ReplicaSum()
+        self.replica = Replica(weakref.proxy(self))
         weakref.finalize(self, context.dropped.append, self.number)
 
         self.state_paths = tuple(state)
@@ -174,7 +170,7 @@ class Engine:
     def commit(
         self, result: StepResult | None, gradients: Mapping[int, Gradients] | None, extra: dict[str, Any]
     ) -> NDArray | None:
-        """Like `step`, with the gradients already cut into each shard's part."""
+        """Commits a step whose gradients are already cut into each shard's part. Returns its loss."""
         # Among several trainers the wait for the others must stay interruptible, and that fails the job.
         with self.changing(defer_interrupt=self.client.trainers == 1):
             if self.geo is not None:
@@ -189,7 +185,7 @@ class Engine:
     def _push_and_report(
         self, result: StepResult | None, gradients: Mapping[int, Gradients] | None, extra: dict[str, Any]
     ) -> Committed:
-        """Does both again whenever a process is lost or replaced before the commit."""
+        """Pushes and reports, and does so again whenever a process is lost or replaced before the commit."""
         recovery, note = self.context.recovery, None
         if recovery.enabled:
             mark = Mark(self.number, self.position(extra, 1), is_step=True, upcoming=self.upcoming)
@@ -255,27 +251,12 @@ class Engine:
             if self.client.trainers > 1:
                 share = 0.0 if result is None else result.weight / summary.total_weight
                 scale = 1.0 if result and self.options.sums else share
-                own = self._replicas.sum(self, own, summary.replicated, scale)
-            self.update_local(self.shards.local, own, summary.update, committed.tables)
+                own = self.replica.sum(own, summary.replicated, scale)
+            self.replica.update(self.shards.local, own, summary.update, committed.tables)
         self._adopt(committed)
         self.own_steps = self.step_count if self.synchronous else self.own_steps + 1
         if summary is not None:
             self.frontend.follow(self, committed)
-
-    def update_local(
-        self, shard: Shard, gradients: Gradients, update: Update, tables: frozenset[int]
-    ) -> None:
-        """Applies the job's gradient to the shard inside this trainer."""
-        layout = self.shards.layout
-        if update.key not in self._local_rules:
-            with self.tracer.span("compiling", "make the rule"):
-                shard.install(
-                    update.key, self.frontend.make_rule(update, layout, layout.local), len(layout.shards)
-                )
-            self._local_rules.add(update.key)
-        push = Push(self.new_push_id(), gradients)
-        shard.push(push)
-        shard.commit(Commit(shard.version + 1, [(push.id, 1.0)], update, tables))
 
     def _adopt(self, committed: Committed) -> None:
         self.shards.version = committed.version
@@ -290,18 +271,6 @@ class Engine:
         """Takes a checksum of the first batch, by which the coordinator notices a forgotten `shard`."""
         if self._first_batch is None and self.client.trainers > 1:
             self._first_batch = hash(tuple(zlib.crc32(np.asarray(array).tobytes()) for array in arrays))
-
-    def place(self, dense: Collection[int]) -> None:
-        """Under `Hybrid`, moves into the trainers the params that the loss turns out to use whole."""
-        if not self._placed:
-            op = CollectiveOp("placement", self.number, urgent=True, reduce=first_given)
-            self._move(self.client.meet(op, list(dense), self.client.timeout))
-
-    def _move(self, dense: Collection[int]) -> None:
-        with self.changing():
-            self.layout = place(self.model, Hybrid(), self.context.settings.servers, dense)
-            self.shards.move(self.layout)
-            self._placed = True
 
     def refresh(self) -> None:
         """Under staleness, learns of the other trainers' commits since this one's last step."""
@@ -355,7 +324,7 @@ class Engine:
                 with self.changing():
                     self._follow(result.value, None, {})
             elif result.op.kind == "placement":
-                self._move(result.value)
+                self.replica.move(result.value)
             elif result.op.kind == "callback":
                 if self.callback is not None:
                     self.callback.attend()

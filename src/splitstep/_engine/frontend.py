@@ -64,7 +64,7 @@ class CheckpointHooks(Protocol):
         return ()
 
     def load(self, saved: CheckpointReader) -> None:
-        """Restores all that. Every trainer calls it once the shards have been read."""
+        """Restores the front end's own state. Every trainer calls it once the shards have been read."""
         return
 
     def warm_arrays(self) -> Mapping[Name, NDArray]:

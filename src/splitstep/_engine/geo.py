@@ -56,7 +56,7 @@ class GeoSGD:
         if result is None or shard is None:
             return None
         engine.tables |= result.tables
-        engine.update_local(shard, gradients, result.update, engine.tables)
+        engine.replica.update(shard, gradients, result.update, engine.tables)
         engine.state = [result.state.get(number, array) for number, array in enumerate(engine.state)]
         engine.step_count = engine.own_steps = engine.own_steps + 1
         self._loss = result.loss

@@ -53,9 +53,7 @@ def evaluate(engine: "Engine", results: Iterable[Results], sums: bool) -> Result
             "evaluate, with sums" if sums else "evaluate", reduce=_pool_sums if sums else _pool_rows
         )
         with engine.tracer.span("waiting", "evaluate"):
-            own = engine.client.meet(
-                op, own, None
-            )  # The others may have far more batches, so there is no limit.
+            own = engine.client.meet(op, own, None)  # No limit: the others may have far more batches.
     if isinstance(own, str):
         raise failure or RuntimeError(own)
     return own

@@ -1,31 +1,69 @@
-"""Sums the gradients of params that every trainer holds. All end with the same bits.
+"""The params that every trainer holds: placing them, summing their gradients, and updating them alike.
 
 A table's gradient travels as rows, to every trainer. Whole gradients are summed by the framework's
 collectives, or here by RPC: each trainer sums one share of their elements, and sends the others the result.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from splitstep._cluster.client import first_given
+from splitstep._shard.shard import Shard
 from splitstep._spec.arrays import Gradient, Gradients, NDArray, Scratch
+from splitstep._spec.layout import place
+from splitstep._spec.messages import CollectiveOp, Commit, Push, Update
+from splitstep._spec.strategies import Hybrid
 from splitstep._tables.gradients import add_up, weighted_sum, whole
 
 if TYPE_CHECKING:
     from splitstep._engine.engine import Engine
 
 
-class ReplicaSum:
-    """Sums over the trainers, in their order, into buffers that the next sum reuses."""
+class Replica:
+    """One trainer's copy of the replicated params, which lives in its local shard."""
 
-    def __init__(self) -> None:
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
+        self._placed = not isinstance(engine.options.strategy, Hybrid)
+        self._rules: set[str] = set()
         self._scratch = Scratch()
 
-    def sum(
-        self, engine: "Engine", own: Gradients, replicated: Mapping[int, bool], scale: float
-    ) -> Gradients:
-        """The sums of `scale * own`. `replicated` has the params, and whether any trainer has one whole."""
+    def place(self, dense: Collection[int]) -> None:
+        """Under `Hybrid`, moves into the trainers the params that the loss turns out to use whole."""
+        if not self._placed:
+            client = self._engine.client
+            op = CollectiveOp("placement", client.model, urgent=True, reduce=first_given)
+            self.move(client.meet(op, list(dense), client.timeout))
+
+    def move(self, dense: Collection[int]) -> None:
+        """Brings these params from the servers into the trainers. All trainers call it together."""
+        engine = self._engine
+        with engine.changing():
+            engine.layout = place(engine.model, Hybrid(), engine.context.settings.servers, dense)
+            engine.shards.move(engine.layout)
+            self._placed = True
+
+    def update(self, shard: Shard, gradients: Gradients, update: Update, tables: frozenset[int]) -> None:
+        """Applies a gradient to the shard inside this trainer."""
+        engine = self._engine
+        if update.key not in self._rules:
+            layout = engine.shards.layout
+            with engine.tracer.span("compiling", "make the rule"):
+                rule = engine.frontend.make_rule(update, layout, layout.local)
+                shard.install(update.key, rule, len(layout.shards))
+            self._rules.add(update.key)
+        push = Push(engine.new_push_id(), gradients)
+        shard.push(push)
+        shard.commit(Commit(shard.version + 1, [(push.id, 1.0)], update, tables))
+
+    def sum(self, own: Gradients, replicated: Mapping[int, bool], scale: float) -> Gradients:
+        """The sums of `scale * own` over the trainers, in their order, in buffers that the next sum reuses.
+
+        `replicated` has the params, and whether any trainer has a whole gradient for one.
+        """
+        engine = self._engine
         partitions = engine.layout.partitions[engine.layout.local]
         dense = sorted(param for param, is_whole in replicated.items() if is_whole)
         summed: dict[int, Gradient] = {}

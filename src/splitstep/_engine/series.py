@@ -87,7 +87,7 @@ class SeriesWriter:
             raise failure
 
     def wait_out_loss(self) -> None:
-        """Like `wait`, where it is no error that the loss of a process has broken the save off."""
+        """Waits for the background save. That the loss of a process has broken it off is no error."""
         with contextlib.suppress(ViewChanged):
             self.wait()
 

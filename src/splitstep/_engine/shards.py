@@ -162,11 +162,11 @@ class ShardGroup:
         return self._despite_losses(lambda: self._run(tasks, self._stubs.every))
 
     def query(self, tasks: Mapping[int, Callable[[Store], T]]) -> dict[int, T]:
-        """Like `run`, for tasks that change nothing, and so need one copy."""
+        """Runs a task that changes nothing on one copy of each of these shards, at the same time."""
         return self._despite_losses(lambda: self._run(tasks, self._stubs.first.items()))
 
     def defer(self, tasks: Mapping[int, Callable[[Store], Callable[[A], T]]]) -> Callable[[A], dict[int, T]]:
-        """Like `run`, where each task leaves a function on its shard. Returns what calls them all, once.
+        """Runs tasks that each leave a function on their shard. Returns what calls those functions, once.
 
         Any thread may make that call, and commits go on during it.
         """

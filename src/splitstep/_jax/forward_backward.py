@@ -67,7 +67,7 @@ class ForwardBackward:
         update = self._frontend.update(step.keywords, compiled.dense) if step.weight else None
         if self._latest is None:
             engine.note_batch(step.call.arrays[: step.call.batch_arrays])
-            engine.place(compiled.dense)
+            engine.replica.place(compiled.dense)
         with engine.tracer.span("compute", compiled.name):
             state = self._state()
             ids, params = self._pull(compiled, call, state, self._scratch)

@@ -42,7 +42,7 @@ class CopySource:
         return replace(shard.spec, version=version), dict(shard.rules)
 
     def next_piece(self, model: int, index: int, epoch: int) -> Any:
-        """Returns `None` after the last."""
+        """Returns the next piece of a shard that is being copied, or `None` after the last."""
         current, pieces = self._copies.get((model, index), (None, iter(())))
         if current != epoch:
             raise ViewChanged(epoch)

@@ -107,11 +107,11 @@ class Shard:
                 return task(self.store)
 
     def defer(self, version: int, task: Callable[[Store], Callable[[Any], object]]) -> None:
-        """Like `run`, and keeps the function that `task` returns."""
+        """Runs a task between two commits, and keeps the function that it returns."""
         self._deferred = self.run(version, task)
 
     def finish_deferred(self, argument: Any) -> object:
-        """Calls that function without the lock, so that commits go on."""
+        """Calls the function that `defer` kept, without the lock, so that commits go on."""
         work, self._deferred = self._deferred, None
         assert work is not None
         return work(argument)
