@@ -143,13 +143,15 @@ def test_asynchronous_trainers_go_on_while_the_first_one_answers_nothing():
 
 @pytest.mark.parametrize("victim", ["server-1", "coordinator", "trainer-1"])
 def test_a_lost_process_is_named_to_every_trainer(victim):
-    network = Network(0)
+    network, noticed = Network(0), threading.Event()
+    network.on_lost = lambda _: noticed.set()
 
     def script(job):
         trainer = NumpyTrainer(ss.Servers())
         count_on(trainer, job.index)
         if job.index == 1:
             network.lose(victim)
+            assert noticed.wait(60)  # Or this trainer's own end could be the first news.
             raise JobError("gone", victim)
         with pytest.raises(JobError) as caught:
             count_on(trainer, job.index)
