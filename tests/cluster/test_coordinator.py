@@ -139,3 +139,16 @@ def test_partials_are_combined_once_each_and_in_shard_order(arrivals):
     posts = [reductions.post(Partials(1, 0, s, 3, [values[s]] * 2, ("add", "maximum"))) for s in arrivals]
     assert [totals for _, totals in posts if totals is not None] == [[0, 1e8]]
     assert len({future for future, _ in posts}) == 1
+
+
+@pytest.mark.parametrize(
+    ("waits_in", "away", "steps"), [(None, {2}, 50), (SAVE, {2}, 50), (SAVE, (), 20), (JOIN, {2}, 5)]
+)
+def test_a_replacement_is_level_with_the_slowest_trainer_that_will_step_on(waits_in, away, steps):
+    barrier = Barrier(3)
+    for rank in [0] * 5 + [1] * 50 + [2] * 20:
+        barrier.count_step(0, rank)
+    if waits_in is not None:
+        barrier.arrive(1, waits_in, None)
+    barrier.level(0, away)
+    assert barrier.stepping(0)[0] == steps
