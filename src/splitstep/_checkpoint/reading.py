@@ -15,7 +15,7 @@ from splitstep._checkpoint.manifest import PARTS, Entry, LaggedTable, Manifest, 
 from splitstep._checkpoint.storage import Location
 from splitstep._checkpoint.writing import has_nan
 from splitstep._spec.arrays import NDArray
-from splitstep._tables._native import History
+from splitstep._tables import _native
 from splitstep._tables.lag import SavedHistory, caught_up
 
 _MOST_PIECE_BYTES = 64 * 2**20
@@ -40,7 +40,7 @@ class CheckpointReader:
     def __init__(self, chain: Chain) -> None:
         self.chain = chain
         self._histories: dict[str, SavedHistory] = {}
-        self._replayed: dict[str, History] = {}
+        self._replayed: dict[str, _native.History] = {}
 
     def __reduce__(self) -> tuple[type["CheckpointReader"], tuple[Chain]]:
         return CheckpointReader, (self.chain,)

@@ -13,7 +13,7 @@ from splitstep._checkpoint.contents import StoredRows
 from splitstep._checkpoint.manifest import Entry
 from splitstep._spec.arrays import NDArray
 from splitstep._spec.keyed import shard_of
-from splitstep._tables._native import KeyMap
+from splitstep._tables import _native
 
 # From a layer's number and some ids, to which of them it has, and at which rows.
 Search = Callable[[int, NDArray], tuple[NDArray, NDArray]]
@@ -40,7 +40,7 @@ class RowIndex:
         for number, layer in enumerate(layers):
             if layer.ids is None:
                 self._whole[layer.stripe] = number
-        self._slots = KeyMap(1, None, None, self.held, 0) if held else None
+        self._slots = _native.KeyMap(1, None, None, self.held, 0) if held else None
         self._numbers, self._rows = np.empty(self.held, self._whole.dtype), np.empty(self.held, np.uint32)
         for number in reversed(held):
             assert self._slots is not None

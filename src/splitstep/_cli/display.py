@@ -6,14 +6,14 @@ from typing import Protocol
 
 from splitstep._cli.plain_view import PlainView
 from splitstep._cli.streams import Streams
-from splitstep._launch.events import Event, Spans
+from splitstep._launch.events import JobEvent, Spans
 from splitstep._launch.trace import Timeline
 
 _LAST_WORDS_SECONDS = 2.0
 
 
 class _View(Protocol):
-    def show(self, event: Event) -> None: ...
+    def show(self, event: JobEvent) -> None: ...
 
     def say(self, message: str) -> None: ...
 
@@ -42,7 +42,7 @@ class Display:
     def reader_gone(self) -> bool:
         return self._streams.reader_gone
 
-    def show(self, event: Event) -> None:
+    def show(self, event: JobEvent) -> None:
         if not isinstance(event, Spans):
             self._view.show(event)
         elif self._timeline is not None:

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from splitstep._cli.figures import PHASES, Figures, format_bytes, format_loss
-from splitstep._launch.events import Event, Output, ProgressReport
+from splitstep._launch.events import JobEvent, Output, ProgressReport
 
 _ROWS_PER_ROLE = 8
 _REDRAW_SECONDS = 0.25
@@ -33,7 +33,7 @@ class LiveView:
         self._live = Live(console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
         self._due = 0.0
 
-    def show(self, event: Event) -> None:
+    def show(self, event: JobEvent) -> None:
         match event:
             case Output():
                 colour = "blue" if event.worker.startswith("trainer") else "magenta"

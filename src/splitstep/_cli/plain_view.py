@@ -4,7 +4,7 @@ import time
 
 from splitstep._cli.figures import Figures
 from splitstep._cli.streams import Streams
-from splitstep._launch.events import Event, Output, ProgressReport
+from splitstep._launch.events import JobEvent, Output, ProgressReport
 
 _PROGRESS_SECONDS = 5.0
 
@@ -17,7 +17,7 @@ class PlainView:
         self._figures = Figures()
         self._due = 0.0
 
-    def show(self, event: Event) -> None:
+    def show(self, event: JobEvent) -> None:
         match event:
             case Output():
                 stream = self._streams.stderr if event.is_stderr else self._streams.stdout

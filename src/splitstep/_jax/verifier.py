@@ -101,7 +101,7 @@ def _worst(ours: NDArray, expected: NDArray, largest_move: float, steps: int) ->
     The tolerance is half of the digits of the param's largest update, since a sum in another order rounds
     otherwise, plus one rounding of the element itself for each step.
     """
-    epsilon = float(ml_dtypes.finfo(expected.dtype).eps)
+    epsilon = float(ml_dtypes.finfo(expected.dtype).eps)  # type: ignore[no-untyped-call]
     ours, expected = widened(ours).ravel(), widened(expected).ravel()
     with np.errstate(invalid="ignore"):
         same = (ours == expected) | (np.isnan(ours) & np.isnan(expected))

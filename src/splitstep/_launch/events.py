@@ -14,14 +14,14 @@ class LaunchError(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Event:
+class JobEvent:
     """Something that the process named ``worker`` did."""
 
     worker: str
 
 
 @dataclass(frozen=True)
-class Output(Event):
+class Output(JobEvent):
     """The process printed these whole lines, given without their ends."""
 
     lines: Sequence[bytes]
@@ -29,52 +29,52 @@ class Output(Event):
 
 
 @dataclass(frozen=True)
-class ProgressReport(Event):
+class ProgressReport(JobEvent):
     """The process reported its current figures, for the views."""
 
     stats: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Spans(Event):
+class Spans(JobEvent):
     """The process reported timed work, for the trace."""
 
     spans: Sequence[TraceSpan]
 
 
 @dataclass(frozen=True)
-class Ready(Event):
+class Ready(JobEvent):
     """A server has loaded its libraries and is about to join."""
 
 
 @dataclass(frozen=True)
-class Finished(Event):
+class Finished(JobEvent):
     """A trainer that could be replaced has done its part, so the job no longer needs it."""
 
 
 @dataclass(frozen=True)
-class Unreachable(Event):
+class Unreachable(JobEvent):
     """The coordinator has given up on this incarnation of the process, which may still be running."""
 
     incarnation: int
 
 
 @dataclass(frozen=True)
-class Recovered(Event):
+class Recovered(JobEvent):
     """The coordinator says that the job has gone on with this incarnation of the process."""
 
     incarnation: int
 
 
 @dataclass(frozen=True)
-class Frozen(Event):
+class Frozen(JobEvent):
     """The process was stopped by a signal, or goes on again."""
 
     is_frozen: bool
 
 
 @dataclass(frozen=True)
-class Failed(Event):
+class Failed(JobEvent):
     """The process is ending by an exception. It is secondary if a lost or late peer caused it."""
 
     code: int
@@ -85,7 +85,7 @@ class Failed(Event):
 
 
 @dataclass(frozen=True)
-class Exited(Event):
+class Exited(JobEvent):
     """The process has ended, with a negative code for a signal. ``lost`` says why, if no exit was seen."""
 
     code: int
@@ -98,7 +98,7 @@ class WorkerGroup(Protocol):
     @property
     def members(self) -> Sequence[Settings]: ...
 
-    def poll(self, timeout: float) -> list[Event]:
+    def poll(self, timeout: float) -> list[JobEvent]:
         """Return what has happened, in order for each process. Waits up to ``timeout`` for something."""
 
     def signal(self, worker: str, number: int) -> None:

@@ -16,11 +16,11 @@ from pathlib import Path
 from splitstep._cluster.report import PACKET_BYTES
 from splitstep._cluster.settings import Settings
 from splitstep._launch.events import (
-    Event,
     Exited,
     Failed,
     Finished,
     Frozen,
+    JobEvent,
     LaunchError,
     Output,
     ProgressReport,
@@ -82,7 +82,7 @@ class LocalWorkerGroup:
             self.close()
             raise
 
-    def poll(self, timeout: float) -> list[Event]:
+    def poll(self, timeout: float) -> list[JobEvent]:
         ready = dict.fromkeys(key.data for key, _ in self._selector.select(timeout))
         events = [event for process in ready for event in process.read()]
         return events + [event for process in self._processes.values() for event in process.overdue()]
@@ -153,7 +153,7 @@ class _Process:
             os.set_blocking(file.fileno(), False)
             selector.register(file, selectors.EVENT_READ, self)
 
-    def read(self) -> Iterator[Event]:
+    def read(self) -> Iterator[JobEvent]:
         # An exit is read first and told last, so that all that the process said comes before it.
         message = self._receive(self.control.fileno(), 64)
         reports = list(self._read_reports())
@@ -179,7 +179,7 @@ class _Process:
                     os.killpg(self._subreaper.pid, signal.SIGKILL)
                 yield Exited(self._name, -signal.SIGKILL)
 
-    def overdue(self) -> Iterator[Event]:
+    def overdue(self) -> Iterator[JobEvent]:
         for is_stderr, (_, lines) in self._streams.items():
             if late := lines.overdue(time.monotonic()):
                 yield Output(self._name, late, is_stderr)
@@ -198,7 +198,7 @@ class _Process:
                 self._selector.unregister(file)
             file.close()
 
-    def _read_reports(self) -> Iterator[Event]:
+    def _read_reports(self) -> Iterator[JobEvent]:
         for _ in range(_REPORTS_PER_READ):
             packet = self._receive(self._reports.fileno(), PACKET_BYTES)
             if not packet:

@@ -14,7 +14,7 @@ import ray
 
 from splitstep._cluster.settings import Settings
 from splitstep._launch import hardware
-from splitstep._launch.events import Event
+from splitstep._launch.events import JobEvent
 from splitstep._launch.gpus import HIDDEN, Gpus, find_gpus
 from splitstep._launch.options import LaunchOptions
 from splitstep._launch.processes import Command, LocalWorkerGroup, reserved_port
@@ -58,7 +58,7 @@ class WorkerActor:
             command = Command(settings, environ, script, folder=folder if shared else None)
         self._workers = self._held.enter_context(contextlib.closing(LocalWorkerGroup([command])))
 
-    def poll(self, timeout: float) -> list[Event]:
+    def poll(self, timeout: float) -> list[JobEvent]:
         return self._workers.poll(timeout)
 
     def signal(self, worker: str, number: int) -> None:

@@ -26,7 +26,7 @@ from ray.exceptions import (
 )
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from splitstep._launch.events import Event, Exited, Failed, LaunchError, WorkerGroup
+from splitstep._launch.events import Exited, Failed, JobEvent, LaunchError, WorkerGroup
 from splitstep._launch.options import LaunchOptions, Script
 from splitstep._launch.ray_actor import WorkerActor
 from splitstep._launch.ray_placement import PLACEMENT_SECONDS, Bundle, gist, reserved
@@ -124,13 +124,13 @@ class _RayWorkerGroup:
             if master or member.rank == first:
                 self._start(member.name)
 
-    def poll(self, timeout: float) -> list[Event]:
+    def poll(self, timeout: float) -> list[JobEvent]:
         if not self._calls:
             time.sleep(timeout)
             return []
         ray.wait(list(self._calls), timeout=timeout)
         done, _ = ray.wait(list(self._calls), num_returns=len(self._calls), timeout=0)
-        events: list[Event] = []
+        events: list[JobEvent] = []
         for call in done:
             worker = self._calls.pop(call)
             try:

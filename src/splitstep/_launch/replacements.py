@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from splitstep._cluster.settings import COORDINATOR, Settings
-from splitstep._launch.events import Event, Exited, Failed, Finished, Recovered, Unreachable
+from splitstep._launch.events import Exited, Failed, Finished, JobEvent, Recovered, Unreachable
 from splitstep._launch.root_cause import Diagnosis, describe_death
 
 # The coordinator may notice a death before we do, and the exit says more about its cause.
@@ -31,7 +31,7 @@ class Resumed:
     seconds: float
 
 
-class Replacements:
+class ReplacementTracker:
     """Stands between one attempt's events and the search for its failure, and takes the losses out."""
 
     def __init__(self, members: Sequence[Settings], limit: int) -> None:
@@ -47,7 +47,7 @@ class Replacements:
         self.enabled = limit > 0  # Until the job fails or is told to stop.
         self.lost_at: dict[str, float] = {}  # Of the processes whose replacements have yet to catch up.
 
-    def observe(self, event: Event, now: float) -> Event | Replace | Resumed | None:
+    def observe(self, event: JobEvent, now: float) -> JobEvent | Replace | Resumed | None:
         """Return what to do about an event: an instruction, or the event as the job should take it."""
         worker = event.worker
         match event:
@@ -85,7 +85,7 @@ class Replacements:
         refusal = self._refusals.get(failure.worker)
         return failure if refusal is None else replace(failure, message=f"{failure.message}; {refusal}")
 
-    def _of_exit(self, event: Exited, now: float) -> Event | Replace:
+    def _of_exit(self, event: Exited, now: float) -> JobEvent | Replace:
         worker = event.worker
         reason = self._killed_for.pop(worker, None)
         self._unreachable_since.pop(worker, None)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from splitstep._cluster.settings import COORDINATOR
-from splitstep._launch.events import Event, Exited, Failed, Frozen
+from splitstep._launch.events import Exited, Failed, Frozen, JobEvent
 
 # How long better evidence is awaited after a process's own error, and after a survivor's.
 _SETTLE_SECONDS = 0.3
@@ -51,7 +51,7 @@ class RootCause:
     def failed(self) -> frozenset[str]:
         return frozenset(self._failures)
 
-    def observe(self, event: Event, now: float) -> None:
+    def observe(self, event: JobEvent, now: float) -> None:
         worker = event.worker
         if not self._failures:
             self._first_failure = now

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from splitstep._cluster.settings import COORDINATOR, trainer_name
-from splitstep._launch.events import Event, Exited, Failed, Output, Spans, WorkerGroup
-from splitstep._launch.replacements import Replace, Replacements, Resumed
+from splitstep._launch.events import Exited, Failed, JobEvent, Output, Spans, WorkerGroup
+from splitstep._launch.replacements import Replace, ReplacementTracker, Resumed
 from splitstep._launch.root_cause import Diagnosis, RootCause
 
 _POLL_SECONDS = 0.1
@@ -22,7 +22,7 @@ _KILL_SECONDS = 3.0
 
 @dataclass(frozen=True)
 class Tolerance:
-    """How much may go wrong before a job fails for good. Replacements count anew after each restart."""
+    """How much may go wrong before a job fails for good. ReplacementTracker count anew after each restart."""
 
     max_restarts: int
     max_replacements: int
@@ -39,7 +39,7 @@ class Observer(Protocol):
     def drain(self, timeout: float) -> bool:
         """Wait for what has been shown to be written, and return whether it is."""
 
-    def show(self, event: Event) -> None: ...
+    def show(self, event: JobEvent) -> None: ...
 
     def say(self, message: str) -> None:
         """Show a message of the launcher's own."""
@@ -115,7 +115,7 @@ class _Attempt:
         self._observer = observer
         self._signals = signals
         self._root_cause = RootCause(len(workers.members), tolerance.freeze_timeout)
-        self._replacements = Replacements(workers.members, tolerance.max_replacements)
+        self._replacements = ReplacementTracker(workers.members, tolerance.max_replacements)
         self._alive = {member.name for member in workers.members}
         self._trainers = {member.name for member in workers.members if member.role == "trainer"}
         self._decisive = self._trainers or set(self._alive)
@@ -201,7 +201,7 @@ class _Attempt:
             if self._signals.received or self._root_cause.failed:
                 self._replacements.enabled = False
             match outcome := self._replacements.observe(event, time.monotonic()):
-                case Event():
+                case JobEvent():
                     self._take(outcome, obeying)
                 case Replace(worker, message):
                     self._root_cause.frozen_since.pop(worker, None)
@@ -213,7 +213,7 @@ class _Attempt:
                     span = ("replaced", "replacing", time.time() - seconds, seconds, 1)
                     self._observer.show(Spans(worker, [span]))
 
-    def _take(self, event: Event, obeying: int | None) -> None:
+    def _take(self, event: JobEvent, obeying: int | None) -> None:
         if isinstance(event, Exited):
             self._alive.discard(event.worker)
             if event.code < 0:

@@ -13,7 +13,6 @@ import numpy as np
 
 from splitstep._spec.arrays import NDArray
 from splitstep._tables import _native
-from splitstep._tables._native import History
 
 # A history holds at most three periods of steps. The bits of caught-up rows depend on it, so checkpoints do.
 PERIOD = 1 << 14
@@ -32,14 +31,16 @@ class SavedHistory(NamedTuple):
     def now(self) -> int:
         return self.first + len(self.steps)
 
-    def replay(self) -> History:
+    def replay(self) -> _native.History:
         """Raises `ValueError` if no store could have saved this."""
-        history = History(math.isqrt(self.steps.shape[1] - 2), self.quotient, PERIOD, self.first)
+        history = _native.History(math.isqrt(self.steps.shape[1] - 2), self.quotient, PERIOD, self.first)
         history.replay(self.steps)
         return history
 
 
-def caught_up(history: History, columns: Sequence[NDArray], last_steps: NDArray, column: int = 0) -> NDArray:
+def caught_up(
+    history: _native.History, columns: Sequence[NDArray], last_steps: NDArray, column: int = 0
+) -> NDArray:
     """Returns the present values of one column of some rows, from all their columns as they were stored."""
     out = np.empty(columns[column].shape, columns[column].dtype)
     _native.read_caught_up((((columns, history, last_steps), column, None, out),))
@@ -52,7 +53,7 @@ class Lag:
 
     columns: tuple[int, ...]
     quotient: Quotient
-    history: History
+    history: _native.History
     last_steps: NDArray  # The low 32 bits of each row's step. There may be more than there are rows.
     _hand: int = 0  # The rows before it no longer need the history's oldest period.
 

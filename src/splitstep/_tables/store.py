@@ -20,7 +20,6 @@ from splitstep._spec.layout import KeyedPartition, Partition
 from splitstep._spec.model import ModelSpec
 from splitstep._spec.programs import RowProgram
 from splitstep._tables import _native, lag
-from splitstep._tables._native import History
 from splitstep._tables.keyed.table import KeyedTable
 from splitstep._tables.lag import Lag, Quotient, SavedHistory
 from splitstep._tables.snapshots import LAST_STEPS, SavedLag, Snapshot
@@ -55,7 +54,7 @@ class _Table:
 class _Cohort:
     """Tables that put off one step, and whose histories are the same so far."""
 
-    history: History
+    history: _native.History
     step: list[float]
     lags: list[Lag] = field(default_factory=list)
 
@@ -203,7 +202,7 @@ class Store:
         With `track`, each snapshot knows the rows that changed since the last call with `track`.
         """
         snapshots = []
-        histories: dict[History, SavedHistory] = {}
+        histories: dict[_native.History, SavedHistory] = {}
         for table in dict.fromkeys(self._tables.values()):
             arrays = {number: np.asarray(self._arrays[number]) for number in table.numbers}
             saved = None
@@ -220,7 +219,7 @@ class Store:
 
     def restore_lags(self, lags: Iterable[tuple[Sequence[int], SavedHistory, NDArray]]) -> None:
         """Takes the rows just written as lagging, for each (columns, history, last step of each row)."""
-        histories: dict[int, tuple[SavedHistory, History]] = {}
+        histories: dict[int, tuple[SavedHistory, _native.History]] = {}
         for columns, saved, last_steps in lags:
             if id(saved) not in histories:
                 histories[id(saved)] = saved, saved.replay()
@@ -271,7 +270,7 @@ class Store:
             behind = table.lag
             key = behind and behind.history, coefficients, quotient, *scalars
             if key not in cohorts:
-                history = behind.history if behind else History(len(columns), quotient, lag.PERIOD, 0)
+                history = behind.history if behind else _native.History(len(columns), quotient, lag.PERIOD, 0)
                 values, size = coefficients.evaluate(scalars), len(columns) ** 2 + 2
                 fits = not any(values[size:]) and history.admits(values[:size])
                 cohorts[key] = _Cohort(history, values[:size]) if fits else None

@@ -48,7 +48,7 @@ class _Received(NamedTuple):
         return moves[self.positions]
 
 
-class BackwardPass:
+class BackwardHooks:
     """Collects the gradients of one call of `backward` at a time.
 
     Attributes:
@@ -85,7 +85,7 @@ class BackwardPass:
         inventory, handles, owner = self._inventory, [], weakref.proxy(self)
         for number in range(len(inventory.params)) if self._frontend.shared else inventory.tables:
             param = inventory.params[number]
-            hook = BackwardPass._on_table if number in inventory.tables else BackwardPass._on_dense
+            hook = BackwardHooks._on_table if number in inventory.tables else BackwardHooks._on_dense
             with as_plain_tensors():
                 if param.is_floating_point() or param.is_complex():
                     trained = param.requires_grad

@@ -29,7 +29,7 @@ from splitstep.torch._trainer.tensors import Function, Keywords, from_numpy, to_
 from splitstep.torch._trainer.weight import ID_DTYPES, TableHandle, TableWeight
 
 if TYPE_CHECKING:
-    from splitstep.torch._trainer.backward import BackwardPass
+    from splitstep.torch._trainer.backward import BackwardHooks
 
 Partitioner = Callable[[tuple[tuple[int, int], ...]], IdPartitioner]
 
@@ -125,7 +125,7 @@ class _Thread(threading.local):
         self.guessed_rows, self.own_rows = Scratch(), Scratch()
 
 
-class Lookups:
+class RowFetcher:
     """Serves the reads of one model's tables.
 
     Attributes:
@@ -135,7 +135,7 @@ class Lookups:
     def __init__(
         self,
         engine: Engine,
-        backward: "BackwardPass",
+        backward: "BackwardHooks",
         begin_step: Callable[[], None],
         overwrite: Callable[[TableHandle, Tensor], None],
     ) -> None:

@@ -12,7 +12,7 @@ from splitstep.torch._trainer.optimizers import BoundOptimizer
 
 
 @final
-class Plan(PlanView):
+class TorchPlan(PlanView):
     """How a PyTorch job is split. Print it."""
 
     def __init__(

@@ -28,15 +28,15 @@ from splitstep._spec.strategies import (
     is_synchronous,
 )
 from splitstep._tables import _native
-from splitstep.torch._trainer.backward import BackwardPass, check_weight
+from splitstep.torch._trainer.backward import BackwardHooks, check_weight
 from splitstep.torch._trainer.deferred import DeferredTensor
 from splitstep.torch._trainer.frontend import TorchFrontend
 from splitstep.torch._trainer.gradients import TableGradients
 from splitstep.torch._trainer.id_programs import tensors_in
 from splitstep.torch._trainer.inventory import EMBEDDINGS, Inventory, spec_of, unwrapped
-from splitstep.torch._trainer.lookups import Lookups, check_options
+from splitstep.torch._trainer.lookups import RowFetcher, check_options
 from splitstep.torch._trainer.optimizers import BoundOptimizer, model_spec
-from splitstep.torch._trainer.plan import Plan
+from splitstep.torch._trainer.plan import TorchPlan
 from splitstep.torch._trainer.snapshots import Snapshots
 from splitstep.torch._trainer.state_dicts import StateDicts
 from splitstep.torch._trainer.stepping import Stepper
@@ -157,13 +157,13 @@ class Trainer:
         self._engine.checkpoints.extra = value
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> TorchPlan:
         """Where each param lives, and what its update costs."""
         engine = self._engine
         with engine.lock:
             counts = engine.shards.key_counts() if engine.model.keyed and engine.usable else {}
         strategy, trainers = engine.options.strategy, engine.client.trainers
-        return Plan(self._inventory, self._optimizers, engine.layout, strategy, trainers, counts)
+        return TorchPlan(self._inventory, self._optimizers, engine.layout, strategy, trainers, counts)
 
     def stats(self) -> dict[str, Any]:
         """The figures of the live view: this trainer's, and each server's load and memory."""
@@ -216,11 +216,11 @@ class Trainer:
         )
         frontend.gradients = gradients = TableGradients(engine, frontend.shared)
         self._stepper = stepper = Stepper(engine, frontend, inventory, self._optimizers, gradients)
-        self._backward = backward = BackwardPass(engine, frontend, inventory, gradients, stepper.begin)
+        self._backward = backward = BackwardHooks(engine, frontend, inventory, gradients, stepper.begin)
         self._state_dicts = StateDicts(
             engine, inventory, self._optimizers, lambda: frontend.pull_dense(engine)
         )
-        self._lookups = lookups = Lookups(engine, backward, stepper.begin, self._state_dicts.overwrite)
+        self._lookups = lookups = RowFetcher(engine, backward, stepper.begin, self._state_dicts.overwrite)
         for number in inventory.tables:
             param = inventory.params[number]
             spec, keyed = inventory.spec(number), number in inventory.keyed

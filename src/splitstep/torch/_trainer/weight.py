@@ -34,7 +34,7 @@ from splitstep.torch._trainer.tensors import (
 
 if TYPE_CHECKING:
     from splitstep.torch._trainer.gradients import TableGradients
-    from splitstep.torch._trainer.lookups import Lookups
+    from splitstep.torch._trainer.lookups import RowFetcher
 
 ID_DTYPES = (torch.int32, torch.int64, torch.uint64)
 _SCALINGS = {"mul_": 1, "__imul__": 1, "multiply_": 1, "div_": -1, "__idiv__": -1, "__itruediv__": -1}
@@ -51,7 +51,7 @@ class TableHandle:
     array: ArraySpec
     dtype: torch.dtype
     device: torch.device  # Where looked-up rows are put. The table itself is in host memory.
-    lookups: "Lookups"
+    lookups: "RowFetcher"
     gradients: "TableGradients"
     keyed: bool
     dense: Tensor | None = None  # The param, if it is no table.

@@ -82,7 +82,7 @@ def _fold_in(draw: JaxprEqn, rank: int) -> JaxprEqn:
 
     def own_keys(keys: Array) -> Array:
         fold = jax.vmap(lambda key: jax.random.fold_in(key, np.uint32(_SALT + rank)))
-        return fold(keys.reshape(-1)).reshape(keys.shape)
+        return fold(keys.reshape(-1)).reshape(keys.shape)  # type: ignore[no-untyped-call]
 
     traced: Any = jax.make_jaxpr(jax.jit(own_keys))(draw.invars[0].aval)
     call: JaxprEqn = traced.eqns[0].replace(invars=draw.invars[:1], source_info=draw.source_info)

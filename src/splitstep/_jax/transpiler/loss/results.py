@@ -73,7 +73,7 @@ def _static_changes(before: TreeSpec, after: TreeSpec) -> Iterator[tuple[str, An
             node.node_data() or (None, None) for node in (first, second)
         )
         if kind and kind is new_kind and kind is not dict and _differ(fields, new_fields):
-            yield f"the static fields of a {kind.__name__} in the state", fields, new_fields
+            yield f"the static fields of a {kind.__name__} in the state", fields, new_fields  # type: ignore[union-attr]
         if len(first.children()) == len(second.children()):
             nodes += zip(first.children(), second.children(), strict=True)
 

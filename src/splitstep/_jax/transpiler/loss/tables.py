@@ -225,6 +225,7 @@ def _trace_ids(program: _PrunedJaxpr, candidates: Sequence[int], keyed: Collecti
         _, given = CollectIds(marker, keyed)(route, arguments, [None] * len(route.sites))
         parts: dict[int, list[Array]] = {leaf: [] for leaf in candidates}
         for site, part in zip(route.sites, given, strict=True):
+            assert part is not None
             parts[site.leaf].append(part.reshape(math.prod(site.shape), *part.shape[len(site.shape) :]))
         return [jnp.concatenate(part) for part in parts.values()]
 

@@ -137,8 +137,8 @@ class Lowering:
         if others := [dtype for dtype in dtypes if str(dtype) not in programs.DTYPES]:
             raise _NotElementwiseError(f"it or its state is {others[0]}")
 
-        def writer(constants: Mapping[int, Any] = self._constants) -> _Writer:
-            return _Writer(nodes, update.grads[param], columns, constants, self._programs)
+        def writer(constants: Mapping[int, Any] = self._constants) -> _ProgramBuilder:
+            return _ProgramBuilder(nodes, update.grads[param], columns, constants, self._programs)
 
         reductions = {
             value: LoweredReduction(*writer().reduction(value), value in self._untouched.counted_in)
@@ -173,7 +173,7 @@ def reduction_value(nodes: Sequence[Node], reduction: int, result: Array) -> Arr
     return result.astype(partials.wide(node.dtype)).reshape(node.shape)
 
 
-class _Writer:
+class _ProgramBuilder:
     """Writes one row program. Each value in it is a single number, or has the table's elements in order."""
 
     def __init__(
