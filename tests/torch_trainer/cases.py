@@ -176,7 +176,7 @@ class RowWiseAdagrad(optim.Optimizer):
     def step(self):
         self.steps += 1
         for group in self.param_groups:
-            for p in (p for p in group["params"] if p.grad is not None):
+            for p in (p for p in group["params"] if p.requires_grad and p.grad is not None):
                 square = p.grad.square().mean(-1, keepdim=True)
                 total = self.state[p].setdefault("sum", torch.ones_like(square)).add_(square)
                 p -= group["lr"] / self.steps * p.grad / total.sqrt()
@@ -284,6 +284,12 @@ def clip_weights(model, optimizer, step, notes):
 def twice(model, loss):
     loss.backward(retain_graph=True)
     (loss * 0.5).backward()
+
+
+def freeze_for_backward(model, loss):
+    model.a.requires_grad_(False)
+    loss.backward()
+    model.a.requires_grad_(True)
 
 
 def look_at_gradients(model, loss):
@@ -490,6 +496,7 @@ LOOPS = {
         lambda m, x: checkpoint(lambda ids: m.a(ids).tanh(), x[:, 0], use_reentrant=False)
     ),
     "reentrant checkpointing": Case(before=reentrant),
+    "freezing after the forward pass": Case(backward=freeze_for_backward),
     "autocast": Case(wrap=autocast, dtype=torch.float32, tolerance=0.01),
 }
 CASES = OPTIMIZERS | LOOKUPS | LOOPS

@@ -46,6 +46,8 @@ INITIALIZERS = {
     "pretrained": lambda t: t.weight.copy_(PRETRAINED),
     "load_state_dict": lambda t: t.load_state_dict({"weight": PRETRAINED}),
     "one row": lambda t: t.weight.data.__setitem__(-1, torch.ones(WIDTH)),
+    "by keyword": lambda t: (t.weight.fill_(value=2), t.weight[:9].copy_(other=PRETRAINED[:9])),
+    "row by row": lambda t: [t.weight.data.__setitem__(i * 5 % ROWS, i) for i in range(1200)],
     "a range": lambda t: (
         t.weight[:50].copy_(PRETRAINED[:50]),
         t.weight[45:190].normal_(),

@@ -264,6 +264,22 @@ def test_a_pickled_model_is_a_plain_one():
     assert_same(twin(torch.arange(5)), model(torch.arange(5)), 0)
 
 
+def test_a_copy_of_an_optimizer_has_the_tables_state():
+    model, optimizer, schedulers, _ = attach()
+    step(model, optimizer, schedulers, *batch(0))
+    assert_same(copy.deepcopy(optimizer).state_dict()["state"], optimizer.state_dict()["state"], 0)
+
+
+def test_a_hook_that_sees_one_trainers_gradient_warns():
+    def script(job):
+        model, optimizer, schedulers, _ = attach()
+        model.out[0].bias.register_hook(torch.tanh)
+        step(model, optimizer, schedulers, *batch(job.index))
+
+    with pytest.warns(UserWarning, match="A hook on out.0.bias sees this trainer's own gradient"):
+        run_cluster(script, 2, 0)
+
+
 def test_the_tables_are_freed_with_the_model():
     model, optimizer, schedulers, trainer = attach()
     step(model, optimizer, schedulers, *batch(0))
@@ -324,6 +340,8 @@ class Normalized(optim.SGD):
         (lambda m: ss.torch.Trainer(m, lazy=["out/0/weight"]), "out.0.weight, which is no table"),
         (lambda m: ss.torch.Trainer(m, tables=["a.wieght"]), "nearest are 'a/weight'"),
         (lambda m: ss.Trainer(m, optim.SGD(m.parameters())), r"use splitstep.torch.Trainer\(model"),
+        (lambda m: m.a.weight.register_hook(abs) and ss.torch.Trainer(m), "a.weight has a hook"),
+        (lambda m: m.b.weight.register_post_accumulate_grad_hook(id) and ss.torch.Trainer(m), "has a hook"),
         (lambda m: ss.torch.Trainer(m, m), "not a Net"),
         (lambda m: ss.torch.Trainer(m.forward), "takes a torch.nn.Module"),
         (lambda m: ss.torch.Trainer(nn.Sequential(m, nn.LazyLinear(1))), "1.weight has no shape yet"),
@@ -348,6 +366,10 @@ def test_refusals_leave_the_model_as_it_was(make, message):
         (lambda m, o: m.a.weight.grad.add_(1), "add_ cannot be applied to the gradient"),
         (lambda m, o: setattr(m.a.weight, "grad", torch.zeros(ROWS, WIDTH)), "Assigning to it"),
         (lambda m, o: m.a.weight.register_hook(print), "A hook cannot"),
+        (lambda m, o: o.state.pop(m.a.weight) or o.step(), "state for a.weight is on the shards"),
+        (lambda m, o: [state["exp_avg"] for state in o.state.values()], "is on the shards"),
+        (lambda m, o: (m.a.weight.grad, o.zero_grad())[0].norm(), "from before zero_grad"),
+        (lambda m, o: setattr(m.a.weight, "grad", (m.a.weight.grad, o.zero_grad())[0]), "Assigning to it"),
         (lambda m, o: m.a.float(), "cannot change its dtype"),
         (lambda m, o: m.a(torch.tensor([-1])), "id -1 is before the start of a.weight"),
         (lambda m, o: m(torch.full((1, 5), ROWS)), f"id {ROWS} is past the end of .*a.weight"),
@@ -393,6 +415,17 @@ def new_param(job):
     optimizer.step()
 
 
+def sizes_of_an_earlier_step(job):
+    model, optimizer, schedulers, _ = attach()
+    step(model, optimizer, schedulers, *batch(job.index))
+    model.forward(batch(1, 2 + job.index)[0]).mean().backward()
+
+
+def sparse_adam_on_no_table(job):
+    model, optimizer, schedulers, _ = attach(using(optim.SparseAdam), strategy=ss.Servers())
+    step(model, optimizer, schedulers, *batch(job.index))
+
+
 def edit_under_staleness(job):
     model, optimizer, _, _ = attach(strategy=ss.Servers(staleness=None))
     model.out[0].bias.data.zero_()
@@ -407,6 +440,8 @@ def edit_under_staleness(job):
         (other_values, "loading different values into a.weight"),
         (other_calls, r"the call is backward\(\) on trainer-0 and step\(\)"),
         (new_param, "made after ss.torch.Trainer"),
+        (sizes_of_an_earlier_step, "share of the job's loss is not known"),
+        (sparse_adam_on_no_table, "out.0.weight is no table"),
         (edit_under_staleness, "changed out.0.bias in place"),
         (lambda job: attach(cases.CASES["max_norm"]), "a.weight has max_norm"),
         (lambda job: attach(cases.CASES["scale_grad_by_freq"]), "a.weight has scale_grad_by_freq"),

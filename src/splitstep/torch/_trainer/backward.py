@@ -12,6 +12,7 @@ from torch import Tensor
 
 from splitstep._engine.engine import Engine
 from splitstep._spec.arrays import Gradient, NDArray, Scratch
+from splitstep._spec.warning import warn
 from splitstep._tables import _native
 from splitstep._tables.accumulation import accumulated
 from splitstep._tables.ids import NO_IDS
@@ -74,7 +75,8 @@ class BackwardHooks:
         self._wholes: list[tuple[TableHandle, NDArray]] = []
         self._earlier: dict[int, Tensor | None] = {}  # Dense params' `.grad` from before this pass.
         self._sizes: set[int] = set()  # Of the inputs of the calls that this pass goes through.
-        self._latest_sizes: set[int] = set()
+        self._latest: tuple[int, set[int]] = 0, set()  # The step count at the latest call, and its sizes.
+        self._warned = False
 
     @property
     def running(self) -> bool:
@@ -95,7 +97,7 @@ class BackwardHooks:
 
     def note_call(self, sizes: set[int], outputs: Sequence[Tensor]) -> None:
         """Ties the leading sizes of a call's inputs to the backward passes that go through its outputs."""
-        self._latest_sizes = sizes
+        self._latest = self._engine.step_count, sizes
         for output in outputs:
             if output.grad_fn is not None:
                 output.grad_fn.register_prehook(partial(self._on_output, sizes))
@@ -139,6 +141,13 @@ class BackwardHooks:
         if number not in self._earlier:
             param = self._inventory.params[number]
             self._earlier[number], param.grad = param.grad, None
+            hooked = len(param._backward_hooks or ()) > 1 or param._post_accumulate_grad_hooks
+            if hooked and not self._warned and self._engine.client.trainers > 1:
+                self._warned = True
+                warn(
+                    f"A hook on {self._inventory.paths[number]} sees this trainer's own gradient, not the "
+                    "job's. If it does more than read, mask or scale that, do its work after backward()."
+                )
 
     @not_compiled
     def _on_output(self, sizes: set[int], gradients: Any) -> None:
@@ -159,7 +168,10 @@ class BackwardHooks:
     @not_compiled
     def _finish(self) -> None:
         params, engine = self._inventory.params, self._engine
-        rows, wholes, sizes = self._rows, self._wholes, self._sizes or self._latest_sizes
+        sizes = self._sizes or (self._latest[1] if self._latest[0] == engine.step_count else set())
+        with as_plain_tensors():  # A table that was frozen since the forward pass takes no gradient.
+            rows = [received for received in self._rows if params[received.lookup.table.param].requires_grad]
+            wholes = [(table, values) for table, values in self._wholes if params[table.param].requires_grad]
         dense = {n: gradient for n in self._earlier if (gradient := params[n].grad) is not None}
         self._reset()
         if not (rows or wholes or dense):  # As after `autograd.grad`.

@@ -143,7 +143,8 @@ class DeferredTensor(Placeholder):
                 self._select(args[0]).copy_(args[1])
                 return None
             case "copy_" | "fill_" | "zero_":
-                self._assign(_as_values(args[0] if args else 0, values))
+                source = args[0] if args else kwargs.get("value", kwargs.get("other", kwargs.get("src", 0)))
+                self._assign(_as_values(source, values))
                 return self
             case "data=":
                 return self._replace(*args)

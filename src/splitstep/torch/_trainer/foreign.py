@@ -50,7 +50,10 @@ def pickled_attributes(optimizer: Optimizer, groups: Sequence[Mapping[str, Any]]
 def _rebuild(kind: type[Optimizer], attributes: bytes, params: Sequence[list[Tensor]]) -> Optimizer:
     """The optimizer on other params. Its constructor is not run, since we do not know its arguments."""
     own, settings = pickle.loads(attributes)
-    groups = [{**group, "params": some} for group, some in zip(settings, params, strict=True)]
+    groups = [
+        {**group, "params": [param.requires_grad_() for param in some]}  # Some pass over any other.
+        for group, some in zip(settings, params, strict=True)
+    ]
     optimizer = kind.__new__(kind)
     Optimizer.__setstate__(optimizer, {**own, "state": collections.defaultdict(dict), "param_groups": groups})
     return optimizer

@@ -92,7 +92,8 @@ class TableGradients:
     def drop(self, table: TableHandle) -> None:
         if table.grad is not None:
             self.edit(table, CLEAR)
-            table.grad = None
+            table.grad.dropped, table.grad = True, None
+            del self._tensors[table.param]
 
     def edit(self, table: TableHandle, edit: Edit) -> None:
         param = table.param

@@ -1,8 +1,8 @@
 """What the user's optimizers keep on the shards, and how that maps to their own `state`."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import torch
@@ -65,6 +65,25 @@ class LoweredState:
         return {STEP: step if self._name == "SparseAdam" else torch.tensor(step, dtype=dtype), **slots}
 
 
+class StateStandIn(State):
+    """`optimizer.state[param]` of a sharded param. It refuses reads and edits, and a copy of it is real."""
+
+    path: str
+    read: Callable[[], State]
+
+    def refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise RuntimeError(
+            f"The optimizer's state for {self.path} is on the shards, not in optimizer.state. Read it with "
+            "optimizer.state_dict(), and change or reset it with optimizer.load_state_dict()."
+        )
+
+    __contains__ = __delitem__ = __getitem__ = __setitem__ = refuse
+    clear = get = pop = setdefault = update = refuse
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (self.read(),)
+
+
 class BoundOptimizer:
     """One of the user's optimizers, and its arrays on the shards.
 
@@ -72,6 +91,7 @@ class BoundOptimizer:
         lowered: The name of its row program, if it has one.
         formats: By sharded param.
         slots: By sharded param and key, the number of each array of state, once `model_spec` has run.
+        stand_ins: By sharded param.
     """
 
     def __init__(self, index: int, optimizer: Optimizer, inventory: Inventory, lazy: frozenset[int]) -> None:
@@ -81,6 +101,7 @@ class BoundOptimizer:
         self.name = type(optimizer).__name__
         self.formats: dict[int, StateFormat] = {}
         self.slots: dict[int, dict[str, int]] = {}
+        self.stand_ins: dict[int, StateStandIn] = {}
         self._inventory = inventory
         self._lazy = frozenset(inventory.tables) if self.lowered == "SparseAdam" else lazy
         self._foreign: dict[int, ForeignState] = {}
@@ -126,8 +147,24 @@ class BoundOptimizer:
         return values
 
     def forget_sharded(self) -> None:
-        for param in self.formats:
-            self.optimizer.state.pop(self._inventory.params[param], None)
+        """Puts the stand-ins into `optimizer.state`."""
+        for param, stand_in in self.stand_ins.items():
+            self.optimizer.state[self._inventory.params[param]] = stand_in
+
+    def drop_stand_ins(self) -> list[StateStandIn]:
+        """Takes them out of `optimizer.state`, and returns those that the script had removed."""
+        state, params = self.optimizer.state, self._inventory.params
+        return [x for n, x in self.stand_ins.items() if type(state.pop(params[n], None)) is not StateStandIn]
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Keeps the stand-ins out of the optimizer's way. A reset that missed the shards is an error."""
+        try:
+            for stand_in in self.drop_stand_ins():
+                stand_in.refuse()
+            yield
+        finally:
+            self.forget_sharded()
 
     def groups_to_step(self) -> tuple[Sequence[tuple[Settings, list[int]]], bytes]:
         """The `groups` and `attributes` of an `OptimizerStep`, or an error if the shards cannot make it."""
@@ -167,6 +204,8 @@ class BoundOptimizer:
 
     def _require_slots(self, param: int, needed: Sequence[str]) -> None:
         path = self._inventory.paths[param]
+        if self.lowered == "SparseAdam" and param not in self._inventory.tables:
+            raise RuntimeError(f"SparseAdam updates rows, and {path} is no table. `tables=` can make it one.")
         if param not in self.slots:
             raise RuntimeError(
                 f"{path} was added to {self.name} after ss.torch.Trainer was constructed, so the shards have "

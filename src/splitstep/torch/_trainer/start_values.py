@@ -169,14 +169,20 @@ class Patched(StartValues):
     patch: StartValues
 
     def source(self, open_operand: Callable[[StartValues], RowSource]) -> RowSource:
-        base, patch = open_operand(self.base), _open(self.patch, {})
+        layers = [self]  # A loop over a vocabulary makes one for each row: too many to recurse through.
+        while isinstance(layers[-1].base, Patched):
+            layers.append(layers[-1].base)
+        base, opened = open_operand(layers[-1].base), dict[Patched, RowSource]()
 
         def rows(start: int, stop: int) -> Tensor:
-            values = base(start, stop)
-            low, high = max(start, self.first), min(stop, self.first + self.patch.shape[0])
-            if low < high:
-                values = values.clone()
-                values[low - start : high - start] = patch(low - self.first, high - self.first)
+            values = base(start, stop).clone()
+            for layer in reversed(layers):
+                first, end = layer.first, layer.first + layer.patch.shape[0]
+                if (low := max(start, first)) < (high := min(stop, end)):
+                    patch = opened.pop(layer, None) or _open(layer.patch, {})
+                    values[low - start : high - start] = patch(low - first, high - first)
+                    if high < end:
+                        opened[layer] = patch
             return values
 
         return rows

@@ -23,7 +23,7 @@ from splitstep._spec.messages import CollectiveOp
 from splitstep._tables.torch_rule import load_keyed
 from splitstep.torch._trainer.deferred import DeferredTensor
 from splitstep.torch._trainer.inventory import Inventory, params_of
-from splitstep.torch._trainer.optimizers import BoundOptimizer
+from splitstep.torch._trainer.optimizers import BoundOptimizer, StateStandIn
 from splitstep.torch._trainer.start_values import PIECE_SIZE, Given
 from splitstep.torch._trainer.tensors import Hook, ReadOnlyCopy, from_numpy, to_numpy, torch_dtype
 from splitstep.torch._trainer.weight import TableHandle, TableWeight
@@ -64,6 +64,8 @@ class StateDicts:
         for bound in self._optimizers:
             if bound.formats:
                 optimizer = bound.optimizer
+                bound.stand_ins = {param: self._stand_in(bound, param) for param in bound.formats}
+                bound.forget_sharded()
                 handles.append(
                     optimizer.register_state_dict_post_hook(partial(self._fetch_state, bound), prepend=True)
                 )
@@ -77,16 +79,16 @@ class StateDicts:
             values = values.detach().clone()
         self._write({table.param: values}, table.array.path)
 
-    def read_state(self, bound: BoundOptimizer) -> dict[int, dict[str, Any]]:
-        """What `optimizer.state` would hold for each sharded param."""
-        engine = self._engine
-        numbers = [number for slots in bound.slots.values() for number in slots.values()]
+    def read_state(self, bound: BoundOptimizer, only: int | None = None) -> dict[int, dict[str, Any]]:
+        """What `optimizer.state` would hold for each sharded param, or for `only` one."""
+        engine, wanted = self._engine, bound.slots if only is None else {only: bound.slots[only]}
+        numbers = [number for slots in wanted.values() for number in slots.values()]
         with engine.lock:
             engine.check()
             engine.refresh()
             arrays = dict(zip(numbers, engine.shards.read(numbers), strict=True))
         states = {}
-        for param, slots in bound.slots.items():
+        for param, slots in wanted.items():
             own = {key: arrays[number] for key, number in slots.items()}
             keyed = {key: rows for key, rows in own.items() if isinstance(rows, KeyedRows)}
             own |= {key: rows.values for key, rows in keyed.items()}
@@ -95,7 +97,14 @@ class StateDicts:
                 states[param][_KEYS] = from_numpy(keyed.popitem()[1].keys)
         return states
 
+    def _stand_in(self, bound: BoundOptimizer, param: int) -> StateStandIn:
+        stand_in = StateStandIn()
+        stand_in.path = self._inventory.paths[param]
+        stand_in.read = lambda: self.read_state(bound, param)[param]
+        return stand_in
+
     def _fetch_state(self, bound: BoundOptimizer, optimizer: Optimizer, packed: dict[str, Any]) -> None:
+        packed["state"] = {k: own for k, own in packed["state"].items() if not isinstance(own, StateStandIn)}
         if bound.uses_shards:
             states, state = self.read_state(bound), packed["state"]
             for position, param in enumerate(params_of(optimizer)):
@@ -104,13 +113,13 @@ class StateDicts:
             packed["state"] = dict(sorted(state.items()))
 
     def _send_state(self, bound: BoundOptimizer, optimizer: Optimizer) -> None:
-        if bound.uses_shards:
-            states = {n: optimizer.state.get(self._inventory.params[n], {}) for n in self._inventory.keyed}
-            keys = {number: state.pop(_KEYS).keys for number, state in states.items() if _KEYS in state}
-            try:
+        states = {n: optimizer.state.get(self._inventory.params[n], {}) for n in self._inventory.keyed}
+        keys = {number: state.pop(_KEYS).keys for number, state in states.items() if _KEYS in state}
+        try:
+            if bound.uses_shards:
                 self._write(bound.flatten_sharded(), f"the state of {bound.name}", keys)
-            finally:
-                bound.forget_sharded()
+        finally:
+            bound.forget_sharded()
 
     def _send_keyed(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         for name, param in module._parameters.items():

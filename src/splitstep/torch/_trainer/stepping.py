@@ -116,7 +116,8 @@ class Stepper:
         hook = bound.optimizer.register_step_pre_hook(before)  # Only now, so that the user's run before it.
         with DeferredInterrupt(engine.client.trainers == 1):
             try:
-                result = run()
+                with bound.stepping():
+                    result = run()
                 if not ends_step:
                     commit()
             finally:

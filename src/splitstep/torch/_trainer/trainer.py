@@ -233,8 +233,6 @@ class Trainer:
             gradients.handles.append(
                 TableHandle(number, spec, param.dtype, param.device, lookups, gradients, False, param)
             )
-        for bound in self._optimizers:
-            bound.forget_sharded()
 
         handles = [*backward.watch(), *self._state_dicts.watch()]
         holders = Counter(module for number in inventory.tables for module, _ in inventory.owners[number])
@@ -257,6 +255,7 @@ class Trainer:
             table.require_numbered("A second ss.torch.Trainer for one model")
         for bound in self._optimizers:
             states = self._state_dicts.read_state(bound)
+            bound.drop_stand_ins()
             bound.optimizer.state.update({params[number]: state for number, state in states.items() if state})
         self._frontend.gradients.adopt((), {})
         while self._undo:
@@ -350,6 +349,11 @@ def _check_params(inventory: Inventory, settings: Settings) -> None:
         if inventory.params[number].grad is not None:
             raise RuntimeError(
                 f"{inventory.paths[number]} has a gradient. Call zero_grad() before ss.torch.Trainer."
+            )
+        if inventory.params[number]._backward_hooks or inventory.params[number]._post_accumulate_grad_hooks:
+            raise ValueError(
+                f"The table {inventory.paths[number]} has a hook on its gradient, which holds only the rows "
+                "that were looked up. Put the hook on those rows, or detach the ones that are not to learn."
             )
     for path, module in inventory.model.named_modules():
         if isinstance(module, EMBEDDINGS):

@@ -115,7 +115,7 @@ class TableWeight(_TableTensor):
         table = self.table
         if value is None:
             table.gradients.drop(table)
-        elif not isinstance(value, TableGradient) or value.table is not table:
+        elif not isinstance(value, TableGradient) or value.table is not table or value.dropped:
             refuse_edit("Assigning to it", table)
 
     def whole(self, why: str) -> Tensor:
@@ -202,6 +202,8 @@ class TableWeight(_TableTensor):
 class TableGradient(_TableTensor):
     """A table's `.grad`: the job's gradient, which may be on the shards."""
 
+    dropped = False  # Whether `.grad` has since been set to `None`, which frees the values.
+
     @classmethod
     def of(cls, table: TableHandle) -> "TableGradient":
         gradient = cls.shaped(
@@ -211,6 +213,7 @@ class TableGradient(_TableTensor):
         return gradient
 
     def whole(self, why: str) -> Tensor:
+        self._require_values()
         self.table.require_numbered(f"{why} of a gradient")
         return self.table.gradients.whole(self.table).to(self.device)
 
@@ -219,6 +222,13 @@ class TableGradient(_TableTensor):
 
     def _moved(self, device: torch.device) -> Any:
         return self  # `Module.to` moves gradients too.
+
+    def _require_values(self) -> None:
+        if self.dropped:
+            raise RuntimeError(
+                f"This gradient of {self.table.array.path} is from before zero_grad(), which has freed it. "
+                "To keep a gradient, clone() it."
+            )
 
     @classmethod
     @not_compiled
@@ -238,6 +248,7 @@ class TableGradient(_TableTensor):
         return _on_whole_copies(func, name, args, kwargs)
 
     def _method(self, name: str, args: Arguments, kwargs: Keywords) -> Any:
+        self._require_values()
         table, operands = self.table, args[1:]
         match name:
             case "data" | "detach" | "coalesce":
