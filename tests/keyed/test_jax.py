@@ -120,6 +120,24 @@ def test_arithmetic_on_a_large_key_is_an_error(trainer, function, message):
         trainer.apply(function, np.array([1, 2**32 + 2]))
 
 
+@pytest.mark.parametrize(
+    "cross",
+    [
+        lambda a, b: a * 2**15 * 2**15 + b,
+        lambda a, b: a << 30 | b,
+        lambda a, b: (b - a * 2**29 - a * 2**29) % 7,
+    ],
+)
+def test_a_key_that_outgrows_32_bits_in_the_function_is_an_error(trainer, cross):
+    def function(params, pair):
+        return look_up(params, cross(*pair))
+
+    small = np.array([[1, -1], [5, 6]])
+    np.testing.assert_array_equal(trainer.apply(function, small), trainer.apply(look_up, cross(*small)))
+    with pytest.raises(OverflowError, match="outgrown"):
+        trainer.apply(function, small * 3)
+
+
 def test_a_key_that_a_float_may_have_rounded_is_an_error(trainer, rows):
     def function(params, column):
         return params["table"][column.astype(int)]

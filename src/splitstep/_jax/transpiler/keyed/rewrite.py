@@ -31,6 +31,7 @@ from splitstep._jax.transpiler.keyed.values import (
     CAPTURED,
     COMPARISONS,
     MOVES,
+    OUTGROWN,
     PADDING,
     ROUNDED,
     Keys,
@@ -176,7 +177,7 @@ class KeyRewriter:
         use = "is used as an index" if name in MOVES else f"goes into `{name}`"
         results = bind(eqn, [self.plain(operand, use) for operand in operands])
         if name in _ELEMENTWISE and _is_integer(eqn.outvars[0]):
-            return [values.with_flags_of(results[0], operands)]
+            return [values.with_flags_of(name, results[0], operands)]
         return results
 
     def _cast(self, eqn: JaxprEqn, value: Keys | Array) -> Keys | Array | None:
@@ -218,6 +219,11 @@ class KeyRewriter:
                 keys.flags & ROUNDED != 0,
                 f"A key for params{table.path}{self._place()} has been a float too large to hold it exactly. "
                 "Keep keys in an integer array from the start, not in a column of floats.",
+            )
+            self._check(
+                keys.flags & OUTGROWN != 0,
+                f"A key for params{table.path}{self._place()} is the result of arithmetic that has outgrown "
+                "the 32 bits which JAX computes in. Compute it in NumPy, or set jax_enable_x64.",
             )
             self._check(
                 keys.flags & CAPTURED != 0,

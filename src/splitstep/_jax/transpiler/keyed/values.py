@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,6 +19,8 @@ from splitstep._spec.arrays import Array
 PADDING = 1  # It pads a `Ragged`, and is no key.
 ROUNDED = 2  # It was a float too large for every integer near it to be one.
 CAPTURED = 4  # It is from a constant of the function, which JAX may have narrowed or wrapped unseen.
+WIDE = 8  # It is computed from a 64-bit input, in 32 bits.
+OUTGROWN = 16  # And a result on the way to it did not fit in those.
 
 _SMALL = 2**16  # What JAX leaves of a hash is almost never as near to 0, nor as far as the ends of int32.
 
@@ -50,6 +52,13 @@ MOVES: Mapping[str, slice] = {
     "unstack": _FIRST,
 }
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "min", "max")
+# The primitives whose result may outgrow their operands, each as a function of floats.
+_GROWING: Mapping[str, Callable[[Array, Array], Array]] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "shift_left": lambda value, bits: value * jnp.exp2(bits),
+    "sub": operator.sub,
+}
 
 
 @jax.tree_util.register_dataclass
@@ -169,12 +178,18 @@ def looks_truncated(keys: Keys) -> Array:
     return large & (keys.flags_or_zeros() & CAPTURED != 0)
 
 
-def with_flags_of(result: Array, operands: Sequence[Any]) -> Keys | Array:
-    """Return the result of an element-wise operation, with the flags of its operands."""
+def with_flags_of(name: str, result: Array, operands: Sequence[Any]) -> Keys | Array:
+    """Return the result of the element-wise primitive `name`, with the flags of its operands."""
     flags = [each.flags for each in operands if isinstance(each, Keys) and each.flags is not None]
+    flags += [np.int32(WIDE) for each in operands if isinstance(each, Keys) and each.narrowed]
     if not flags:
         return result
     joined = functools.reduce(operator.or_, flags)
+    if name in _GROWING and result.dtype.itemsize == 4:
+        floats = [jnp.asarray(x.array if isinstance(x, Keys) else x).astype(np.float32) for x in operands]
+        # Wrapping moves a result by 2**32 or more, which no rounding does to one that fits.
+        wrapped = jnp.abs(_GROWING[name](*floats) - result.astype(np.float32)) > 2.0**31
+        joined = joined | (wrapped & (joined & WIDE != 0)).astype(np.int32) * OUTGROWN
     if sum(isinstance(each, Keys) or np.ndim(each) > 0 for each in operands) > 1:
         joined &= ~CAPTURED  # Constants such as offsets are no keys.
     return replace(as_keys(result), flags=jnp.broadcast_to(joined, result.shape))
