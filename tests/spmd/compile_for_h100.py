@@ -46,11 +46,13 @@ CASES = {
 
 
 def init(key):
-    return {"item": 0.1 * jax.random.normal(key, (100_000, 16)), "dense": jnp.ones((16, 64))}
+    item = 0.1 * jax.random.normal(key, (100_000, 16))
+    return {"item": item, "small": jnp.ones((50, 16)), "dense": jnp.ones((16, 64))}
 
 
 def loss_fn(params, batch):
-    return ((jnp.tanh(params["item"][batch["item"]] @ params["dense"]).sum(1) - batch["label"]) ** 2).mean()
+    rows = params["item"][batch["item"]] * params["small"][batch["item"]]
+    return ((jnp.tanh(rows @ params["dense"]).sum(1) - batch["label"]) ** 2).mean()
 
 
 def record(optimizer, options):

@@ -190,28 +190,13 @@ def test_padding_never_shows(examples):
         assert_close(trainer.params(), jax.tree.map(np.subtract, before, jax.device_get(grads)))
 
 
-def test_a_table_stays_on_the_host_when_the_loss_runs_elsewhere():
-    optimizer, compiled = optax.sgd(0.1, momentum=0.9), Compiled()
-    with models.pretended_gpu() as (gpu, host), default_dtype("float64"), trainer_of(optimizer) as trainer:
-        steps = [(batch_of(seed, 8), jax.random.key(seed)) for seed in range(3)]
-        for batch, key in steps:
-            assert trainer.step(batch, key)[1].devices() == {gpu}
-        found = whole(trainer)
-        assert {devices[0] for text, devices in compiled.programs() if f"[{models.ROWS}," in text} <= {host}
-    with default_dtype("float64"):
-        plain = Plain(optimizer)
-        for batch, key in steps:
-            plain.step([batch], [key])
-        assert_close(found, plain.whole())
-
-
 @pytest.mark.parametrize("rounded", [False, True])
 def test_dense_params_stay_on_the_gpu_and_ids_go_there_only_if_floats_decide_them(rounded):
     def loss_fn(params, ids):
         ids = jnp.floor(ids * 0.7).astype(int) if rounded else ids % 7
         return jnp.tanh(params["table"][ids] @ params["dense"]).mean()
 
-    params, compiled = {"table": np.ones((100, 8), "f4"), "dense": np.ones((8, 512), "f4")}, Compiled()
+    params, compiled = {"table": np.ones((10_000, 8), "f4"), "dense": np.ones((8, 512), "f4")}, Compiled()
     with models.pretended_gpu() as (gpu, host), ss.Trainer(loss_fn, optax.adamw(0.1), params) as trainer:
         trainer.step(np.arange(4))
         with mock.patch("jax.device_put", wraps=jax.device_put) as put:

@@ -59,7 +59,7 @@ class Cluster:
         self.rules = [
             make_rule(model, layout, shard, self.dense, self._arguments(args))
             if export
-            else OptaxRule(emit_update(model, layout, shard, self.dense), jax.enable_x64.value)
+            else OptaxRule([emit_update(model, layout, shard, self.dense)], jax.enable_x64.value)
             for shard in layout.shards
         ]
         arrays = take_apart(params)[0]
@@ -116,7 +116,7 @@ class Cluster:
             except BaseException:
                 barrier.abort()
                 raise
-            for buffer in rule._padded._scratch._buffers.values():
+            for buffer in rule._runners[0]._padded._scratch._buffers.values():
                 buffer.fill(np.nan if jax.numpy.issubdtype(buffer.dtype, np.inexact) else 77)
 
         with ThreadPoolExecutor(len(self.stores)) as pool:

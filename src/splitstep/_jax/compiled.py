@@ -56,20 +56,28 @@ class Compiled:
     def unique_ids(
         self, layout: Layout, call: FlatCall, state: Sequence[Array], fixed: Mapping[int, NDArray]
     ) -> UniqueIds:
-        """The rows that a call looks up. `fixed` has the integer params."""
-        lookups = self.program.lookups
-        if not lookups.tables:
+        """The rows that a call must fetch. `fixed` has the integer params."""
+        tables, resident = self.program.lookups.tables, self.program.resident
+        if not tables:
             return NO_IDS
         if self._partitioner is None or self._partitioner.layout is not layout:
-            self._partitioner = IdPartitioner(layout, [(table.leaf, table.count) for table in lookups.tables])
+            self._partitioner = IdPartitioner(layout, [(table.leaf, table.count) for table in tables])
+        ids = self._looked_up(self._partitioner, call, state, fixed)
+        return self._partitioner.without(resident, ids) if resident else ids
+
+    def _looked_up(
+        self, partitioner: IdPartitioner, call: FlatCall, state: Sequence[Array], fixed: Mapping[int, NDArray]
+    ) -> UniqueIds:
+        """The distinct rows of all the tables. Raises if an id is out of range."""
+        lookups = self.program.lookups
         self._require_whole_ids(call)
         inputs = [*state, *call.arrays]
         found = self._find_ids([inputs[s] for s in self._sources], {p: fixed[p] for p in lookups.id_leaves})
         if self.program.keys:
-            return self._partitioner.partition(*unpack_ids(found))
+            return partitioner.partition(*unpack_ids(found))
         ids = np.asarray(found)
         try:
-            return self._partitioner.partition(ids)
+            return partitioner.partition(ids)
         except IndexError:
             if ids.min() >= -1:
                 raise

@@ -171,12 +171,14 @@ class ForwardBackward:
     def _pull(
         self, compiled: Compiled, call: FlatCall, state: list[Array], scratch: Scratch
     ) -> tuple[UniqueIds, dict[int, Array]]:
-        """Each dense param whole, and each table as a buffer of the rows that the call looks up."""
+        """Each dense param and resident table whole, and each other as a buffer of the rows looked up."""
         engine, fixed = self._engine, self._frontend.fixed
         if missing := compiled.integers.difference(fixed):
             fixed.update(zip(missing, engine.shards.read(missing), strict=True))
         ids = compiled.unique_ids(engine.shards.layout, call, state, fixed)
-        params = engine.shards.pull(ids, compiled.dense - compiled.integers, scratch)
+        params = engine.shards.pull(
+            ids, compiled.dense - compiled.integers | compiled.program.resident, scratch
+        )
         for param in compiled.integers:
             params[param] = fixed[param]
         return ids, params

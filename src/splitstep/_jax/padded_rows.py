@@ -18,14 +18,12 @@ from splitstep._tables.store import Store
 
 _SMALL_SIZE = 1 << 14  # elements; padding this far costs less than telling sizes apart
 _LEVELS = (0.125, 0.25, 0.5, 0.75, 1.0, 1.5)
-_LARGEST_ON_DEVICE = 16 << 20  # bytes; a table up to this size is swept beside the dense params
 
 
 class PaddedRows:
     """Makes the operands of one shard's XLA programs from gradients of some rows, and stores the results."""
 
     def __init__(self, update: ShardUpdate) -> None:
-        self.on_host = False  # Once a large table has been updated whole, since it stays in host memory.
         self._update = update
         self._numbers = update.params + update.state
         self._scratch = Scratch()
@@ -92,7 +90,6 @@ class PaddedRows:
         if gradient is not None:
             self._zeros[param][gradient.ids] = gradient.values
             self._swept[param] = gradient.ids
-            self.on_host |= partition.nbytes > _LARGEST_ON_DEVICE
         return self._zeros[param]
 
 

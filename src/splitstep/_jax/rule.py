@@ -1,7 +1,7 @@
 """Runs an optax update on a store: tables by row programs, and dense params and scalars by XLA."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,13 @@ from splitstep._jax.spmd.devices import host_device
 from splitstep._jax.transpiler.exported import ExportedProgram
 from splitstep._jax.transpiler.model import Model
 from splitstep._jax.transpiler.naming import named
-from splitstep._jax.transpiler.optimizer.programs import ShardStage, ShardUpdate, emit_update, export_update
+from splitstep._jax.transpiler.optimizer.programs import (
+    ShardStage,
+    ShardUpdate,
+    emit_local_updates,
+    emit_update,
+    export_update,
+)
 from splitstep._spec.arrays import Gradients, NDArray, Rows
 from splitstep._spec.layout import Layout
 from splitstep._tables.keyed import access
@@ -26,9 +32,11 @@ def make_rule(
 ) -> UpdateRule:
     """The rule for one shard. `dense` are the params that the loss uses whole."""
     if shard == layout.local:
-        return ReplicaRule(lambda whole: emit_update(model, layout, shard, whole))
+        return ReplicaRule(lambda whole: emit_local_updates(model, layout, whole, dense))
     update = emit_update(model, layout, shard, dense)
-    return OptaxRule(export_update(update, model, layout.partitions[shard], arguments), jax.enable_x64.value)
+    return OptaxRule(
+        [export_update(update, model, layout.partitions[shard], arguments)], jax.enable_x64.value
+    )
 
 
 class ReplicaRule:
@@ -37,7 +45,7 @@ class ReplicaRule:
     So all replicas run the same programs, also one whose trainer has never traced the loss.
     """
 
-    def __init__(self, emit: Callable[[frozenset[int]], ShardUpdate]) -> None:
+    def __init__(self, emit: Callable[[frozenset[int]], Sequence[ShardUpdate]]) -> None:
         self._emit = emit
         self._x64 = jax.enable_x64.value
         self._rules: dict[frozenset[int], OptaxRule] = {}
@@ -50,7 +58,35 @@ class ReplicaRule:
 
 
 class OptaxRule:
-    """An `UpdateRule` that runs one shard's programs, compiling those of XLA where they run."""
+    """An `UpdateRule` that runs one shard's programs, compiling those of XLA where they run.
+
+    A shard has one update, or beside a GPU one for each device. Those exchange totals as shards do.
+    """
+
+    def __init__(self, updates: Sequence[ShardUpdate], x64: bool) -> None:
+        self._updates = updates
+        self._x64 = x64
+        self._runners = [_UpdateRunner(update, x64) for update in updates]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OptaxRule, (self._updates, self._x64)
+
+    def apply(self, store: Store, gradients: Gradients, arguments: Sequence[NDArray], reduce: Reduce) -> None:
+        if store.keyed:
+            gradients = access.admit(store, gradients)
+        totals: list[NDArray] = []
+        with jax.enable_x64(self._x64):
+            runs = [runner.run(store, gradients, arguments, totals) for runner in self._runners]
+            for exchange in zip(*runs, strict=True):
+                if combine := exchange[0][0]:
+                    columns = zip(combine, *jax.device_get([parts for _, parts in exchange]), strict=True)
+                    own = [np.asarray(functools.reduce(getattr(np, name), parts)) for name, *parts in columns]
+                    totals += reduce(own, combine)
+        access.end_step(store)
+
+
+class _UpdateRunner:
+    """Runs one `ShardUpdate` on its device."""
 
     def __init__(self, update: ShardUpdate, x64: bool) -> None:
         self._update = update
@@ -58,13 +94,13 @@ class OptaxRule:
         self._numbers = update.params + update.state
         self._padded = PaddedRows(update)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return OptaxRule, (self._update, self._x64)
-
-    def apply(self, store: Store, gradients: Gradients, arguments: Sequence[NDArray], reduce: Reduce) -> None:
+    def run(
+        self, store: Store, gradients: Gradients, arguments: Sequence[NDArray], totals: list[NDArray]
+    ) -> Iterator[tuple[Sequence[str], list[Any]]]:
+        """Makes a step. It yields each exchange's ufuncs and parts, and then reads on in `totals`."""
         update = self._update
         if store.keyed:
-            gradients = self._padded.with_swept_rows(store, access.admit(store, gradients))
+            gradients = self._padded.with_swept_rows(store, gradients)
         # 1. XLA's operands: whole arrays, and in rare cases the rows of tables that did not lower.
         grads = [gradients.get(param) for param in update.params]
         fetched: list[NDArray | None] = [None] * len(self._numbers)
@@ -75,25 +111,23 @@ class OptaxRule:
         ]
         reused = any(isinstance(operand, np.ndarray) for operand in (*grads, *wholes, *arguments))
         operands = grads, fetched, wholes, self._counts(store, gradients), list(arguments)
+        if jax.default_backend() != "cpu":
+            operands = jax.device_put(operands, host_device() if update.on_host else jax.local_devices()[0])
+        yield (), []  # All runners read the state that belongs to no param, before any replaces it.
 
         # 2. The stages, between which the store and the other shards give their parts of any norms.
         reduced: list[NDArray] = []
-        totals: list[NDArray] = []
         scalars: list[float] = []
         results: list[Any] = []
-        with jax.enable_x64(self._x64):
-            if jax.default_backend() != "cpu":
-                device = host_device() if self._padded.on_host else jax.local_devices()[0]
-                operands = jax.device_put(operands, device)
-            for stage, run in zip(update.stages, self._compiled, strict=True):
-                if stage.reductions:
-                    reduced.append(self._reduce(store, gradients, stage, scalars))
-                if run is not None:
-                    vector, results = run(*operands, reduced, totals)
-                    scalars = [] if vector is None else np.asarray(vector).tolist()
-                if stage.combine:
-                    totals += reduce(jax.device_get(results), stage.combine)
-                    results = []
+        for stage, run in zip(update.stages, self._compiled, strict=True):
+            if stage.reductions:
+                reduced.append(self._reduce(store, gradients, stage, scalars))
+            if run is not None:
+                vector, results = run(*operands, reduced, totals)
+                scalars = [] if vector is None else np.asarray(vector).tolist()
+            if stage.combine:
+                yield stage.combine, results
+                results = []
 
         # 3. The tables, while XLA may still be at work on the dense params.
         tables = update.general_tables if any(scalars[i] for i in update.assumed_zero) else update.tables
@@ -114,7 +148,6 @@ class OptaxRule:
                 store.replace(number, result)
         if padding:
             self._padded.write_back(store, results)
-        access.end_step(store)
 
     def _counts(self, store: Store, gradients: Gradients) -> NDArray:
         """How many rows of each param its statistics cover."""

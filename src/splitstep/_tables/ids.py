@@ -4,7 +4,7 @@ A table's distinct rows lie in its buffer by partition and then by row, so what 
 shard is a slice. A keyed table has keys for ids, which within a partition keep the order of the batch.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -95,6 +95,17 @@ class IdPartitioner:
         return UniqueIds(
             positions, parts, self._capacities, {param: counts[span] for param, span in self._keyed.items()}
         )
+
+    def without(self, tables: Collection[int], ids: UniqueIds) -> UniqueIds:
+        """`ids`, less these uncut tables. Each is its own buffer, so its positions become row numbers."""
+        positions, counts = ids.positions.copy(), self._groups[:, 0]
+        own = dict(zip(self._params, np.split(positions, counts.cumsum()[:-1]), strict=True))
+        for part in ids.parts:
+            if part.param in tables and len(part.ids):
+                own[part.param][:] = part.ids[own[part.param]]
+        parts = [part for part in ids.parts if part.param not in tables]
+        capacities = {param: rows for param, rows in ids.capacities.items() if param not in tables}
+        return UniqueIds(positions, parts, capacities, ids.occurrences)
 
     def _out_of_range(self, position: int, ids: NDArray) -> IndexError:
         param = self._params[self._groups[:, 0].cumsum().searchsorted(position, "right")]

@@ -116,7 +116,8 @@ class Store:
             if behind and behind.columns[: len(used)] == used:
                 table = self._lagging(behind)
             else:
-                table = [self.array(n) if n in used else self._arrays[n] for n in columns], None, None
+                arrays = [self.array(n) if n in used else self._arrays[n] for n in columns]
+                table = list(map(np.asarray, arrays)), None, None  # Some may have been on a GPU so far.
             ids, values = _ids_and_values(gradient, table[0][0])
             jobs.append((op, table, _compile(program), scalars, ids, values, all_rows))
         return _native.run_programs(tuple(jobs))

@@ -42,6 +42,7 @@ class Model:
     tables: frozenset[int] | None = None  # Those that the user has declared, if any.
     catch_up: bool = True  # Whether untouched rows may put off their steps.
     keyed: Mapping[int, Keyed] = field(default_factory=dict)
+    beside_gpu: bool = False  # Whether each trainer holds all the params, and its backend is not the CPU.
 
     @cached_property
     def leaves(self) -> tuple[ArraySpec, ...]:
@@ -92,6 +93,10 @@ class Model:
         """Whether `lazy` makes this param's update depart from optax's, when the param is a table."""
         asked = self.lazy if isinstance(self.lazy, bool) else param in self.lazy
         return asked and self.divisible(param) and param in self.split.moves_untouched
+
+    def may_stay_on_gpu(self, table: int) -> bool:
+        """Whether a table is small and beside a GPU, and has the same numbers if it is updated whole."""
+        return self.beside_gpu and self._is_small(table) and not self.is_lazy(table)
 
     def lowered(self, param: int) -> LoweredTable | None:
         """The row programs that update a param when it is a table, if it has any."""

@@ -12,7 +12,12 @@ from splitstep._jax.transpiler.init.split import Startup
 from splitstep._jax.transpiler.leaves import struct_of
 from splitstep._jax.transpiler.loss.programs import TrainerProgram
 from splitstep._jax.transpiler.model import Model
-from splitstep._jax.transpiler.optimizer.programs import emit_update, stage_arguments
+from splitstep._jax.transpiler.optimizer.programs import (
+    ShardUpdate,
+    emit_local_updates,
+    emit_update,
+    stage_arguments,
+)
 from splitstep._jax.transpiler.traffic import PredictedTraffic, predict_traffic
 from splitstep._spec.layout import Layout, Partition, lay_out
 from splitstep._spec.model import describe_keyed
@@ -45,6 +50,7 @@ class Plan(PlanView):
         self._key_counts = key_counts
         self._optimizer_args = optimizer_args
         self._ids = {table.leaf: table.count for table in program.lookups.tables} if program else {}
+        self._resident = program.resident if program else frozenset()
 
     @property
     def tables(self) -> list[str]:
@@ -74,15 +80,20 @@ class Plan(PlanView):
         partitions = self._partitions(index)
         if isinstance(self._strategy, Geo):
             return f"# {self._names(partitions)}: each trainer's change is added as it arrives"
-        dense = self._program.lookups.dense if self._program else ()
-        update = emit_update(self._model, self._layout, index, dense)
+        dense = frozenset(self._program.lookups.dense if self._program else ())
+        if index != self._layout.local:
+            return self._update_program(emit_update(self._model, self._layout, index, dense), partitions)
+        updates = emit_local_updates(self._model, self._layout, dense | self._resident, dense)
+        return "\n".join(self._update_program(update, partitions) for update in updates)
+
+    def _update_program(self, update: ShardUpdate, partitions: Mapping[int, Partition]) -> str:
         rows = {param: partitions[param].rows for param in update.params}
         for param in update.by_rows & set(self._ids):
             rows[param] = max(1, min(rows[param], self._ids[param] * self._trainers))
         arguments = stage_arguments(update, self._model, rows, self._optimizer_args)
         parts = []
         for number, (stage, structs) in enumerate(zip(update.stages, arguments, strict=True), 1):
-            title = f"# {update.name}, stage {number} of {len(arguments)}"
+            title = f"# {update.name}{' on the CPU' * update.on_host}, stage {number} of {len(arguments)}"
             parts += [
                 f"{title}: {r.op} over {self._columns(r.columns)}\n{r.program}" for r in stage.reductions
             ]
@@ -156,6 +167,8 @@ class Plan(PlanView):
         model = self._model
         if table in model.frozen:
             return "frozen" if model.leaves[table].inexact else "not trained"
+        if table in self._resident:
+            return "small, so it stays on the GPU and is updated whole"
         untouched, lowered = model.untouched(table), model.split.lower(table)
         by_xla = f", in XLA, since {lowered}" if isinstance(lowered, str) else ""
         if model.is_lazy(table):
@@ -204,5 +217,5 @@ class Plan(PlanView):
         if self._trainers > 1 and self._layout.local_params:
             parts.append(f"{sized(traffic.all_reduced)} all-reduced")
             parts.append(f"{sized(traffic.all_gathered)} of rows to every trainer")
-        bound = "at most " if parts and set(self._ids) - set(self._touched) else ""
+        bound = "at most " if parts and set(self._ids) - set(self._touched) - self._resident else ""
         return f"traffic per trainer and step: {bound}{', '.join(parts) or 'none'}"

@@ -26,12 +26,14 @@ def predict_traffic(layout: Layout, program: TrainerProgram, touched: Mapping[in
     leaves, lookups = layout.model.arrays, program.lookups
     keyed = layout.model.keyed
     most = {t.leaf: t.count if t.leaf in keyed else min(t.count, leaves[t.leaf].rows) for t in lookups.tables}
-    rows = {param: touched.get(param, count) for param, count in most.items()}
+    rows = {
+        param: touched.get(param, count) for param, count in most.items() if param not in program.resident
+    }
     sent, received = [0.0] * layout.servers, [0.0] * layout.servers
     all_reduced = all_gathered = 0
     differentiated = set(program.differentiated)
     # A trainer keeps integer leaves that it uses whole, since they never change.
-    for param in [*rows, *(param for param in lookups.dense if leaves[param].inexact)]:
+    for param in [*most, *(param for param in lookups.dense if leaves[param].inexact)]:
         leaf, shards = leaves[param], layout.places[param]
         values = rows[param] * leaf.row_size * leaf.dtype.itemsize if param in rows else leaf.nbytes
         numbers = rows.get(param, 0) * (KEY_BYTES if param in keyed else ROW_NUMBER_BYTES)

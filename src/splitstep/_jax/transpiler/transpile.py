@@ -25,7 +25,7 @@ from splitstep._jax.transpiler.plan import Plan
 from splitstep._spec.arrays import Array, NDArray
 from splitstep._spec.keyed import KeyedOption
 from splitstep._spec.layout import Layout, place
-from splitstep._spec.strategies import Geo, Strategy, check_combine, choose_strategy, require_count
+from splitstep._spec.strategies import AllReduce, Geo, Strategy, check_combine, choose_strategy, require_count
 from splitstep._spec.warning import warn
 
 
@@ -55,6 +55,8 @@ class Transpiler:
             require_no_wide_keys("params", init)
         if isinstance(strategy, Geo):  # It reads every row that has changed, at each synchronization.
             self.model = dataclasses.replace(self.model, catch_up=False)
+        if isinstance(strategy, AllReduce | Geo) and jax.default_backend() != "cpu":
+            self.model = dataclasses.replace(self.model, beside_gpu=True)
         self._warned_of: set[str] = set()
         self._state: TreeSpec | None = None
         self._models: dict[CallSignature, Model] = {}

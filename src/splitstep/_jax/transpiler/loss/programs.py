@@ -33,6 +33,7 @@ class TrainerProgram:
     differentiated: tuple[int, ...] = ()  # The params whose gradients it returns.
     changed_state: tuple[int, ...] = ()  # The arrays of the state that a loss does not return as they were.
     rank: int = 0  # Whose random draws it makes.
+    resident: frozenset[int] = frozenset()  # Tables that stay on the GPU: each is its own buffer of rows.
 
     @property
     def has_empty_input(self) -> bool:
@@ -100,11 +101,14 @@ def trace_loss(
     _require_tables("lazy", () if isinstance(model.lazy, bool) else model.lazy, model, program)
     _require_tables("tables", model.tables or (), model, program)
     keyed = {table.leaf for table in lookups.tables if table.leaf in model.keyed}
+    # The gradient of a keyed table, even a frozen one, tells the shards which keys have occurred.
+    differentiated = lookups.differentiable - model.frozen | keyed
+    trained_tables = differentiated.intersection(table.leaf for table in lookups.tables)
     return replace(
         program,
         name=model.name,
-        # The gradient of a keyed table, even a frozen one, tells the shards which keys have occurred.
-        differentiated=tuple(sorted(lookups.differentiable - model.frozen | keyed)),
+        differentiated=tuple(sorted(differentiated)),
+        resident=frozenset(filter(model.may_stay_on_gpu, trained_tables)),
         changed_state=tuple(n for n in range(program.states) if n + 1 not in lookups.unchanged),
         rank=rank,
     )

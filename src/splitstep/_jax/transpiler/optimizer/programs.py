@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from splitstep._jax.transpiler.exported import export_program
@@ -12,6 +13,7 @@ from splitstep._jax.transpiler.leaves import struct_of
 from splitstep._jax.transpiler.model import Model
 from splitstep._jax.transpiler.optimizer.lowering import BoundProgram, LoweredTable
 from splitstep._jax.transpiler.optimizer.split import split_optimizer
+from splitstep._spec.arrays import Array
 from splitstep._spec.layout import Layout, Partition
 from splitstep._spec.programs import RowProgram
 from splitstep._tables.updates import Untouched
@@ -64,6 +66,7 @@ class ShardUpdate:
     tables: tuple[TableUpdate, ...]
     assumed_zero: tuple[int, ...]  # Unless the scalars at these positions are all zero,
     general_tables: tuple[TableUpdate, ...]  # these take the place of `tables`.
+    on_host: bool = False  # Whether XLA runs it on the CPU, though there is a GPU.
 
 
 def with_optimizer_args(model: Model, optimizer_args: Mapping[str, Any]) -> Model:
@@ -153,6 +156,49 @@ def emit_update(model: Model, layout: Layout, shard: int, dense: Collection[int]
         zeros,
         tuple(update(param, table, general=True) for param, table in changing.items()) if zeros else (),
     )
+
+
+def emit_local_updates(
+    model: Model, layout: Layout, whole: frozenset[int], dense: frozenset[int]
+) -> list[ShardUpdate]:
+    """The update of the shard inside a trainer, when the `whole` params have whole gradients.
+
+    Beside a GPU, those that are not `dense` in the loss are the small tables that stay there. Other tables
+    stay in host memory, so any that need XLA get an update of their own, as if they were on a server.
+    """
+    if not model.beside_gpu:
+        return [emit_update(model, layout, layout.local, whole)]
+    on_host = {param for param in set(model.trained) - whole - dense if not model.lowered(param)}
+    on_gpu, updates = set(model.trained) - on_host, []
+    if on_host:
+        layout = Layout(layout.model, 1, ((0,),) * len(layout.places)).with_local(on_gpu)
+    if on_gpu:
+        updates.append(
+            _keeping_untouched_rows(emit_update(model, layout, layout.local, whole), whole - dense)
+        )
+    if on_host:
+        updates.append(replace(emit_update(model, layout, 0), on_host=True))
+    return updates
+
+
+def _keeping_untouched_rows(update: ShardUpdate, tables: frozenset[int]) -> ShardUpdate:
+    """Leaves alone the rows of `tables` that an update by rows would skip, where optax may make 0 / 0."""
+    tables &= update.stays_put
+    *first, last = update.stages
+    if not tables or (function := last.function) is None:
+        return update
+
+    def update_stage(grads: list[Array], params: list[Array], state: list[Array], *others: Any) -> Any:
+        scalars, results = function(grads, params, state, *others)
+        by_param, kept = dict(zip(update.params, grads, strict=True)), []
+        for number, old, new in zip(update.params + update.state, [*params, *state], results, strict=True):
+            if (table := update.rows_of.get(number)) in tables:
+                touched = (by_param[table] != 0).reshape(len(new), -1).any(axis=1)
+                new = jnp.where(jnp.expand_dims(touched, range(1, new.ndim)), new, old)
+            kept.append(new)
+        return scalars, kept
+
+    return replace(update, stages=(*first, replace(last, function=update_stage)))
 
 
 def stage_arguments(
