@@ -82,12 +82,14 @@ def command(script, steps):
 
 @functools.cache
 def expected_lines(script, trainers, servers, steps):
-    """What each trainer prints in a job that is never disturbed, and that could not replace a process."""
+    """What each trainer prints in a job that is never disturbed."""
     path, args = command(script, steps)
     if path.name == "exactly_once.py":
         final = "final [1.0]" + f" {trainers * steps}" * 3
         return [[*(f"step {step + 1} done" for step in range(steps)), final]] * trainers
     flags = ("--trainers", trainers, "--servers", servers)
+    if path.name == "torch_model.py":  # The flag changes how a lone trainer's gradient norm is rounded.
+        flags += ("--max-replacements", 1)
     result = run_job(path, *flags, args=args, env=QUICK_COMPILING | OWN_COMPILING)
     return [result.lines(f"trainer-{index}") for index in range(trainers)]
 
