@@ -110,3 +110,55 @@ def test_local_servers():
     with ss.local(servers=2):
         found = cases.run(case, attached=True)
     cases.assert_same(found, cases.run(case, attached=False), case.tolerance)
+
+
+BY_GLOO = """
+import os, signal
+from dataclasses import replace
+
+import psutil, torch
+from torch import distributed as dist
+
+import splitstep as ss
+from splitstep.torch._trainer import collectives
+from tests.torch_trainer import cases
+
+collectives.MOST_TRAINERS_BY_RPC = 0  # As among many trainers.
+collectives.all_reduce = None
+torch.set_num_threads(1)
+job, case = ss.job(), cases.CASES["accumulation"]
+expected = cases.run(case, attached=False)
+cases.assert_same(cases.run(case, attached=True, timeout=None), expected, case.tolerance)
+assert not dist.is_initialized()
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+case = replace(case, micro_batches=1)
+model, optimizers, _ = cases.build(case, attached=False)
+expected = cases.train(case, model, optimizers, [], lambda whole: whole)
+model, optimizers, _ = cases.build(case, attached=True)
+trainer = ss.torch.Trainer(model, *optimizers)
+if job.index == 0:  # The other has joined, and gives zeros.
+    cases.train(case, model, optimizers, [], lambda whole: whole)
+trainer.join()
+found = cases.final_values(model, optimizers)
+cases.assert_same(found, {name: expected[name] for name in found}, case.tolerance)
+assert dist.get_world_size() == 1
+dist.destroy_process_group()
+print({c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"}, flush=True)
+
+if job.index:
+    collectives.TrainerGroup.sum = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+try:
+    model(cases.batch(0)[0]).sum().backward()
+except RuntimeError as error:
+    print(type(error).__name__, error, flush=True)
+"""
+
+
+def test_gloo_gives_the_plain_numbers_on_loopback_and_a_lost_trainer_is_named():
+    result = run_job(BY_GLOO, "--trainers", 2, check=False)
+    assert "{'127.0.0.1'}" in result.lines("trainer-0"), result.output
+    assert "{'127.0.0.1'}" in result.lines("trainer-1"), result.output
+    assert "JobError trainer-1 was lost" in result.stdout and result.code, result.output

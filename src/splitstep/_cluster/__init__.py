@@ -14,6 +14,7 @@
 | `recovery` | A process's side of replacements: entering, waiting out a loss, replaying calls |
 | `agreement` | How the coordinator compares the trainers' values |
 | `mailbox` | Values that trainers send straight to each other |
+| `deadline` | Gives up on a framework's collective when a trainer is lost or late |
 | `job`, `batches` | `splitstep.job()`, and splitting a batch |
 | `errors`, `monitor` | A job's errors, and waits that end with them |
 | `tracer`, `report` | Where the time goes, and what a process tells its launcher |

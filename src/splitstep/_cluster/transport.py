@@ -5,6 +5,7 @@ methods. A method that returns a `concurrent.futures.Future` is answered when th
 """
 
 import contextlib
+import os
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -53,6 +54,14 @@ class Transport(Protocol):
 
     def close(self, graceful: bool) -> None:
         """Leaves the job. A graceful leave goes on serving until all the others leave too."""
+
+
+def own_host(settings: Settings) -> str:
+    """The address that this process's RPC listens on, and so the only one for a framework's collectives."""
+    from splitstep.rpc._transport.network import listening_host
+
+    master = settings.master.rpartition(":")[0].strip("[]")
+    return listening_host(master, os.environ.get("SPLITSTEP_INTERFACE") or None)
 
 
 class RpcTransport:

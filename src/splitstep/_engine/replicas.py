@@ -20,6 +20,10 @@ from splitstep._tables.gradients import add_up, weighted_sum, whole
 if TYPE_CHECKING:
     from splitstep._engine.engine import Engine
 
+# Up to this many trainers on CPUs sum faster by RPC than by Gloo. The calls grow with the square of their
+# number. It must not depend on hosts, since a job that restarts on others has to add in the same order.
+MOST_TRAINERS_BY_RPC = 8
+
 
 class Replica:
     """One trainer's copy of the replicated params, which lives in its local shard."""

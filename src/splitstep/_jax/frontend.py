@@ -9,6 +9,7 @@ import numpy as np
 
 from splitstep._engine.engine import Engine
 from splitstep._engine.frontend import CheckpointHooks
+from splitstep._engine.replicas import MOST_TRAINERS_BY_RPC
 from splitstep._engine.shards import ShardGroup
 from splitstep._jax.initializer import JaxInitializer
 from splitstep._jax.rule import make_rule
@@ -25,10 +26,6 @@ from splitstep._spec.arrays import Array, NDArray
 from splitstep._spec.layout import Layout
 from splitstep._spec.messages import CollectiveOp, Committed, Update
 from splitstep._tables.rule import UpdateRule
-
-# Up to this many trainers on CPUs sum faster by RPC than by Gloo. The calls grow with the square of their
-# number. It must not depend on hosts, since a job that restarts on others has to add in the same order.
-MOST_TRAINERS_BY_RPC = 8
 
 
 class JaxFrontend(CheckpointHooks):

@@ -11,7 +11,7 @@ This package is imported in the middle of a script's `import jax`, so it imports
 | `rewriting`, `precision`, `ordering` | Rewrite a jaxpr to sum in float32, and to keep effects in order |
 | `devices` | The devices, and meshes of them |
 | `connection`, `relay` | Connect the trainers' JAX runtimes |
-| `collectives`, `deadline` | Sum over the trainers, and give up on one that is lost or late |
+| `collectives` | Sum over the trainers |
 """
 
 from splitstep._jax.spmd.collectives import all_reduce

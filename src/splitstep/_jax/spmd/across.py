@@ -17,9 +17,9 @@ from jax.extend import core
 from jax.sharding import NamedSharding
 
 from splitstep._cluster.context import current_context
+from splitstep._cluster.deadline import within
 from splitstep._cluster.job import GATHER_SECONDS
 from splitstep._cluster.settings import trainer_name
-from splitstep._jax.spmd.deadline import within
 from splitstep._jax.spmd.devices import along
 from splitstep._jax.spmd.packing import replica_shape
 from splitstep._jax.spmd.program import ReplicatedProgram, resized

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
 from splitstep._cluster.context import current_context
-from splitstep._jax.spmd.deadline import within
+from splitstep._cluster.deadline import within
 from splitstep._jax.spmd.devices import mesh_of
 from splitstep._jax.transpiler.naming import named
 from splitstep._spec.arrays import accumulator

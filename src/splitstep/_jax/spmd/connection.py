@@ -19,13 +19,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib import _jax
 
+from splitstep._cluster import deadline
 from splitstep._cluster.context import current_context
-from splitstep._cluster.transport import JOIN_SECONDS
-from splitstep._jax.spmd import deadline
+from splitstep._cluster.transport import JOIN_SECONDS, own_host
 from splitstep._jax.spmd.collectives import trainer_mesh
 from splitstep._jax.spmd.devices import local_mesh, mesh_of
 from splitstep._jax.spmd.relay import start_relay
-from splitstep.rpc._transport.network import Address, listening_host
+from splitstep.rpc._transport.network import Address
 
 _NEVER_SECONDS = 10**8
 
@@ -40,8 +40,7 @@ def connect() -> None:
     jax.config.update("jax_enable_preemption_service", False)  # It would take SIGTERM.
     jax.config.update("jax_check_proxy_envs", False)
 
-    master = context.settings.master.rpartition(":")[0].strip("[]")
-    host = listening_host(master, os.environ.get("SPLITSTEP_INTERFACE") or None)
+    host = own_host(context.settings)
 
     def start() -> list[Any]:
         jax.distributed.initialize(

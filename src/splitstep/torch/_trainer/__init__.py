@@ -7,6 +7,7 @@
 | `weight`, `tensors` | The tensors that stand in for a table and its `.grad` |
 | `lookups`, `id_programs` | The forward pass: pulls rows, those of all tables at once |
 | `backward`, `gradients` | The backward pass: makes each gradient the job's, and keeps those of tables |
+| `collectives` | Sums dense gradients by RPC, Gloo or NCCL |
 | `stepping` | `optimizer.step`, and the moment between two steps at which a job may save |
 | `optimizers`, `foreign` | What an optimizer keeps on the shards; classes that have no row program |
 | `state_dicts` | `state_dict` and `load_state_dict`, of the model and the optimizers |

@@ -17,7 +17,6 @@ from splitstep._checkpoint import CheckpointReader
 from splitstep._cluster.client import first_given
 from splitstep._engine.engine import Engine
 from splitstep._engine.frontend import CheckpointHooks, FrontendState, StepResult
-from splitstep._engine.replicas import all_reduce
 from splitstep._engine.shards import ShardGroup
 from splitstep._engine.starting import take_first_trainers
 from splitstep._spec.arrays import Array, NDArray, Scratch
@@ -26,13 +25,14 @@ from splitstep._spec.messages import CollectiveOp, Committed, StepSummary, Updat
 from splitstep._tables.ids import NO_IDS
 from splitstep._tables.rule import UpdateRule
 from splitstep._tables.torch_rule import Call, OptimizerStep, TorchRule
+from splitstep.torch._trainer.collectives import DenseSum
 from splitstep.torch._trainer.gradients import Parts, TableGradients
 from splitstep.torch._trainer.inventory import Inventory
 from splitstep.torch._trainer.optimizers import BoundOptimizer
 from splitstep.torch._trainer.repeating import StepRecorder
 from splitstep.torch._trainer.snapshots import Name, Snapshots
 from splitstep.torch._trainer.state_dicts import LOAD, write_arrays
-from splitstep.torch._trainer.tensors import from_numpy, numpy_dtype, to_numpy
+from splitstep.torch._trainer.tensors import from_numpy, to_numpy
 
 _CATCH_UP = "the end of join"
 _NO_LOSS = np.zeros((), np.float32)  # The script never shows us its loss.
@@ -66,6 +66,7 @@ class TorchFrontend(CheckpointHooks):
         self._inventory, self._optimizers = inventory, optimizers
         self._own: tuple[float, Mapping[int, Tensor]] | None = None  # In a commit: weight, dense gradients.
         self._summed: tuple[frozenset[int], dict[int, Tensor]] = frozenset(), {}
+        self._sum = DenseSum()
         self._pulled: dict[int, NDArray] = {}
 
     def commit_backward(
@@ -245,20 +246,13 @@ class TorchFrontend(CheckpointHooks):
         params = {
             n: self._inventory.params[n] for n in sorted(summary.used) if n not in self._inventory.sharded
         }
-        given = {number: to_numpy(gradient) for number, gradient in own.items() if weight}
-        sums = {  # In the place of this trainer's own where it can be, since fresh memory is slow.
-            n: given[n] if n in given and given[n].flags.carray else np.empty(p.shape, numpy_dtype(p.dtype))
-            for n, p in params.items()
-        }
-        if sums:
+        sums = {}
+        if params:
             scale = 1.0 if engine.options.sums else weight / summary.total_weight
             with engine.tracer.span("transfer", "all-reduce"):
-                all_reduce(engine, given, scale, sums)
+                sums = self._sum(engine, own if weight else {}, scale, params)
         if self._own is not None:
-            self._summed = (
-                summary.used,
-                {n: from_numpy(total).to(params[n].device) for n, total in sums.items()},
-            )
+            self._summed = summary.used, sums
 
     def _start_alike(self, engine: Engine) -> None:
         tensors = self.snapshots.tensors()

@@ -106,7 +106,7 @@ def within(timeout: float | None, what: str, work: Callable[[], T]) -> T:
 
 
 def stop() -> None:
-    """End the thread at exit. If it is stuck, end the process: JAX would wait for its program for ever."""
+    """End the thread at exit. If it is stuck, end the process: the framework would wait for it for ever."""
     if _runner is None:
         return
     if not _runner.busy:
