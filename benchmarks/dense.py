@@ -6,6 +6,7 @@ Every contestant's processes start once and stay, blocked on a socket while the 
 import argparse
 import contextlib
 import functools
+import math
 import os
 import socket
 import subprocess
@@ -21,6 +22,7 @@ from benchmarks.report import table
 
 WORKER = str(Path(__file__).with_name("dense_worker.py"))
 WAIT_SECONDS = 300
+OUR_SUM, GLOO_SUM = "the sum alone, 2 trainers", "torch.distributed's all_reduce on Gloo"
 # By name: the worker's mode, its trainers and its servers.
 CONTESTANTS = {
     "one device": ("splitstep", 1, 0),
@@ -33,6 +35,8 @@ CONTESTANTS = {
     "JAX on Gloo": ("jax", 2, 0),
     "PyTorch DDP on Gloo, defaults": ("torch", 2, 0),
     "PyTorch DDP on Gloo, tuned": ("tuned torch", 2, 0),
+    OUR_SUM: ("splitstep sum", 2, 0),
+    GLOO_SUM: ("gloo sum", 2, 0),
 }
 COMPARISONS = [
     ("one device", "jitted loop"),
@@ -118,13 +122,19 @@ def run(quick: bool = False, only: list[str] | None = None) -> list[Row]:
         }
         speeds = interleave(timers, rounds)
     for name, contestant in contestants.items():
-        if not contestant.losses[-1] < contestant.losses[0]:
+        if name not in (OUR_SUM, GLOO_SUM) and not contestant.losses[-1] < contestant.losses[0]:
             raise RuntimeError(f"The loss of {name} did not fall: {contestant.losses}.")
-    return [
+    rows = [
         Row(f"dense, {ours}", speeds[ours], "examples/s", theirs, speeds[theirs])
         for ours, theirs in COMPARISONS
         if ours in speeds and theirs in speeds
     ]
+    if OUR_SUM in speeds and GLOO_SUM in speeds:
+        if not math.isclose(contestants[OUR_SUM].losses[-1], contestants[GLOO_SUM].losses[-1], rel_tol=1e-5):
+            raise RuntimeError("Our sum differs from Gloo's.")
+        by_rpc, by_gloo = (1e3 * BATCH / speeds[name] for name in (OUR_SUM, GLOO_SUM))
+        rows.append(Row(f"dense, {OUR_SUM}", by_rpc, "ms", GLOO_SUM, by_gloo, lower_is_better=True))
+    return rows
 
 
 if __name__ == "__main__":

@@ -143,18 +143,49 @@ def with_torch(folder: str, trainers: int, index: int, tuned: bool, ours: bool =
         torch.distributed.destroy_process_group()
 
 
+@contextlib.contextmanager
+def with_only_the_sum(folder: str, trainers: int, index: int, ours: bool) -> Iterator[System]:
+    """A step is the mean over the trainers of arrays like the MLP's gradients, in place."""
+    import torch
+    from torch import distributed as dist
+
+    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // trainers))
+    values = itertools.chain.from_iterable(start_values())
+    arrays = {number: torch.from_numpy(array + index) for number, array in enumerate(values)}
+    if ours:
+        import splitstep as ss
+        from splitstep.torch._trainer.collectives import sum_by_rpc
+
+        engine = ss.torch.Trainer(torch.nn.Linear(1, 1))._engine
+    else:
+        dist.init_process_group("gloo", f"file://{folder}/store", world_size=trainers, rank=index)
+
+    def step(_: Any) -> float:
+        if ours:
+            sum_by_rpc(engine, arrays, 1 / trainers, arrays)
+        else:
+            for work in [dist.all_reduce(x.mul_(1 / trainers), async_op=True) for x in arrays.values()]:
+                work.wait()
+        return float(arrays[0][0, 0]) ** 2  # Squared, so that its mean shows trainers that differ.
+
+    yield step, lambda: None
+    if not ours:
+        dist.destroy_process_group()
+
+
 def main(mode: str, folder: str, port: int, trainers: int, index: int) -> None:
-    if mode.startswith("splitstep"):
+    if ours := mode.startswith("splitstep"):
         import splitstep as ss
 
         index = ss.job().index
-        system = (
-            with_splitstep() if mode == "splitstep" else with_torch(folder, trainers, index, True, ours=True)
-        )
+    if mode.endswith("sum"):
+        system = with_only_the_sum(folder, trainers, index, ours)
+    elif mode == "splitstep":
+        system = with_splitstep()
     elif mode == "jax":
         system = with_jax(port, trainers, index)
     else:
-        system = with_torch(folder, trainers, index, tuned=mode == "tuned torch")
+        system = with_torch(folder, trainers, index, tuned=mode != "torch", ours=ours)
     data = batches(trainers, index)
     with Client(f"{folder}/control") as control, system as (step, finish), contextlib.suppress(EOFError):
         float(step(next(data)))

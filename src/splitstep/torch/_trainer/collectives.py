@@ -67,7 +67,7 @@ class TrainerGroup:
         client, host = engine.client, own_host(engine.context.settings)
         self._device, self._timeout = device, client.timeout
         patience = timedelta(seconds=(client.timeout or _NEVER_SECONDS) + _MARGIN_SECONDS)
-        open_store = partial(dist.TCPStore, timeout=timedelta(seconds=JOIN_SECONDS))
+        open_store = partial(dist.TCPStore, timeout=timedelta(seconds=JOIN_SECONDS))  # type: ignore[attr-defined]
         served = None
         if client.rank == 0:  # Left alone, the store listens on every interface, whatever host it is given.
             listener = listen(host, 0)
