@@ -332,6 +332,12 @@ def adversarial(model, loss):
     (loss + (rows + 0.1 * slope.sign()).sin().mean()).backward()
 
 
+def to_the_rows_alone(model, loss):
+    rows = model.a(batch(7)[0][:, 0])
+    rows.square().sum().backward(inputs=[rows], retain_graph=True)
+    (loss + (rows * rows.grad.sign()).sin().mean()).backward()
+
+
 def skip_some_steps(model):
     """As a loop does that finds a gradient too large."""
     if nn.utils.get_total_norm([p.grad for p in model.parameters()]) > 1.2:
@@ -497,6 +503,7 @@ LOOPS = {
     ),
     "reentrant checkpointing": Case(before=reentrant),
     "freezing after the forward pass": Case(backward=freeze_for_backward),
+    "backward to the rows alone": Case(backward=to_the_rows_alone),
     "autocast": Case(wrap=autocast, dtype=torch.float32, tolerance=0.01),
 }
 CASES = OPTIMIZERS | LOOKUPS | LOOPS

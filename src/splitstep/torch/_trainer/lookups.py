@@ -91,7 +91,9 @@ class _Rows(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
-        ctx.receive(gradient)
+        # `backward(inputs=[rows])` runs this node, and stops short of the table.
+        if torch._C._will_engine_execute_node(ctx.next_functions[0][0]):
+            ctx.receive(gradient)
         return None, None, None
 
 
