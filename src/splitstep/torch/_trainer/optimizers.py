@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 
 from splitstep._spec.arrays import ArraySpec
 from splitstep._spec.model import Home, ModelSpec
@@ -17,6 +18,14 @@ from splitstep._tables.untouched import zero_gradient_step
 from splitstep._tables.updates import Untouched
 from splitstep.torch._trainer.foreign import ForeignOptimizer, ForeignState, pickled_attributes
 from splitstep.torch._trainer.inventory import Inventory
+from splitstep.torch._trainer.tensors import (
+    Function,
+    Placeholder,
+    as_plain_tensors,
+    conversion,
+    name_of,
+    torch_dtype,
+)
 
 State = dict[str, Any]  # `optimizer.state[param]`
 Group = dict[str, Any]
@@ -65,11 +74,38 @@ class LoweredState:
         return {STEP: step if self._name == "SparseAdam" else torch.tensor(step, dtype=dtype), **slots}
 
 
+class _SlotStandIn(Placeholder):
+    """A value of a `StateStandIn`. It allows only moving, which Lightning does to all state."""
+
+    state: "StateStandIn"
+
+    @classmethod
+    def __torch_function__(cls, func: Function, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        slot = next(x for x in tree_leaves((args, kwargs)) if isinstance(x, cls))
+        with as_plain_tensors():
+            if name in ("device", "is_cuda", "is_cpu", "__hash__"):
+                return func(*args, **kwargs)
+            if (
+                name in ("to", "cpu", "cuda")
+                and args[0] is slot
+                and conversion(name, args, kwargs)[1] is slot.dtype
+            ):
+                return slot
+        slot.state.refuse()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<on the shards>"
+
+
 class StateStandIn(State):
     """`optimizer.state[param]` of a sharded param. It refuses reads and edits, and a copy of it is real."""
 
-    path: str
-    read: Callable[[], State]
+    def __init__(self, path: str, specs: Mapping[str, ArraySpec], read: Callable[[], State]) -> None:
+        self.path, self.read = path, read
+        self._slots = {key: _SlotStandIn.shaped((), torch_dtype(spec.dtype)) for key, spec in specs.items()}
+        for slot in self._slots.values():
+            slot.state = self
 
     def refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise RuntimeError(
@@ -77,8 +113,24 @@ class StateStandIn(State):
             "optimizer.state_dict(), and change or reset it with optimizer.load_state_dict()."
         )
 
-    __contains__ = __delitem__ = __getitem__ = __setitem__ = refuse
-    clear = get = pop = setdefault = update = refuse
+    __contains__ = __delitem__ = __getitem__ = __ior__ = refuse
+    clear = copy = get = pop = popitem = setdefault = update = refuse
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key not in self._slots or value is not self._slots[key]:
+            self.refuse()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._slots)
+
+    def keys(self) -> Any:
+        return self._slots.keys()
+
+    def values(self) -> Any:
+        return self._slots.values()
+
+    def items(self) -> Any:
+        return self._slots.items()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return dict, (self.read(),)

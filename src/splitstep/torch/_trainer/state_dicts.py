@@ -98,10 +98,8 @@ class StateDicts:
         return states
 
     def _stand_in(self, bound: BoundOptimizer, param: int) -> StateStandIn:
-        stand_in = StateStandIn()
-        stand_in.path = self._inventory.paths[param]
-        stand_in.read = lambda: self.read_state(bound, param)[param]
-        return stand_in
+        path, specs = self._inventory.paths[param], bound.formats[param].specs
+        return StateStandIn(path, specs, lambda: self.read_state(bound, param)[param])
 
     def _fetch_state(self, bound: BoundOptimizer, optimizer: Optimizer, packed: dict[str, Any]) -> None:
         packed["state"] = {k: own for k, own in packed["state"].items() if not isinstance(own, StateStandIn)}
