@@ -109,7 +109,7 @@ def test_a_restore_that_only_a_replacement_makes_does_not_roll_back_the_others(t
 
 
 def test_a_loss_that_only_a_background_save_notices_is_survived(tmp_path, monkeypatch):
-    def add(*arguments):
+    def add(*arguments, **keywords):
         monkeypatch.undo()
         raise ViewChanged(lost="server-1")  # As when the server is late in writing.
 
