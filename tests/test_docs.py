@@ -21,6 +21,7 @@ SCRIPTS = [page for page in PAGES if code_of(page) and page.name not in ("keras.
 
 
 @pytest.mark.parametrize("page", SCRIPTS, ids=lambda page: page.name)
+@pytest.mark.processes
 def test_the_code_runs(page, tmp_path):
     (script := tmp_path / "page.py").write_text(code_of(page))
     environ = {"HOME": str(tmp_path), "MASTER_PORT": str(free_port())}

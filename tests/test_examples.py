@@ -8,6 +8,8 @@ import pytest
 import splitstep as ss
 from tests.jobs import ROOT, run_job, start_command
 
+pytestmark = pytest.mark.processes
+
 # Runs each example in turn, as its own main script.
 DRIVER = """
 import runpy, sys
@@ -102,7 +104,6 @@ def test_two_days(tmp_path):
     assert re.search(rf"^serving step 90: RMSE {after:.4f}; .* may like \w", printed, re.MULTILINE)
 
 
-@pytest.mark.processes
 def test_deepfm_and_clicks(tmp_path):
     deepfm = ["deepfm.py", "--features", 3, "--best", tmp_path / "best"]
     runs = {"deepfm": deepfm, "clicks": ["clicks.py", "--steps", 200]}

@@ -8,6 +8,7 @@ import inspect
 import subprocess
 import sys
 
+import pytest
 import typer
 
 import splitstep as ss
@@ -60,6 +61,7 @@ def surface():
     return sorted(lines)
 
 
+@pytest.mark.processes
 def test_the_public_names_are_the_pinned_ones():
     command = [sys.executable, "-m", "tests.test_public"]  # Afresh, since other tests register backends.
     found = subprocess.run(
@@ -68,6 +70,7 @@ def test_the_public_names_are_the_pinned_ones():
     assert found.splitlines() == (ROOT / "tests/public.txt").read_text().splitlines()
 
 
+@pytest.mark.processes
 def test_importing_the_package_or_rpc_loads_no_framework():
     code = "import sys, splitstep.rpc; assert not {'jax', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

@@ -320,6 +320,7 @@ def test_load_gives_a_flat_dict_or_the_tree_of_like(four_steps):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.processes
 def test_a_forked_child_still_ends_on_sigterm(tmp_path):
     """As the workers of a `multiprocessing.Pool` must, or leaving its block hangs."""
     with make(tmp_path):

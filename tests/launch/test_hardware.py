@@ -72,6 +72,7 @@ def test_gpus_count_only_if_a_framework_would_use_them(install, tmp_path):
     assert found(visible) == (["2", "GPU-ab12"], False)
 
 
+@pytest.mark.processes
 def test_nvidia_gpus_are_found_by_their_device_files_or_under_wsl2_by_their_tool(install, tmp_path):
     install(jax="xla_cuda12")
     write(tmp_path, {"dev/nvidia3": "", "dev/nvidiactl": ""})
