@@ -9,17 +9,20 @@ BUILD = pyproject.toml CMakeLists.txt $(CPP)
 # Few of the installed modules are ever imported, so they are compiled on first use, and kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo quick test lint docs bench fuzz sanitize aarch64 h100 faults losses newest
+.PHONY: demo quick test long lint docs bench fuzz sanitize aarch64 h100 faults losses newest
 
 demo: $(VENV)/.examples
 	$(BIN)/splitstep run --trainers 2 --servers 2 examples/movielens.py
 
 # JAX's compiled programs are kept between runs, so only the first is slow.
 quick: lint
-	JAX_COMPILATION_CACHE_DIR=$(VENV)/jax-cache $(BIN)/pytest -n 2 -m "not processes"
+	JAX_COMPILATION_CACHE_DIR=$(VENV)/jax-cache $(BIN)/pytest -n 2 -m "not processes and not long"
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not long"
+
+long: $(VENV)/.dev
+	$(BIN)/pytest -n 2 -m long
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -70,6 +70,7 @@ def test_movielens(tmp_path):
     assert titles[0] == titles[1] == titles[2]
 
 
+@pytest.mark.long
 def test_word_vectors(tmp_path):
     words = ["word_vectors.py", "--words", "female", "three", "--checkpoint", tmp_path / "words"]
     printed = run_examples({"start": [*words, "--steps", 200], "resumed": [*words, "--steps", 500]})
@@ -81,6 +82,7 @@ def test_word_vectors(tmp_path):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.long
 def test_digits(tmp_path):
     digits = ["digits.py", "--checkpoint", tmp_path / "digits"]
     one = run_examples({"start": [*digits, "--epochs", 1]})["start"]

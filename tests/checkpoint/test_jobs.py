@@ -24,6 +24,7 @@ def run(trainers, servers, folder, scenario):
         run_cluster(partial(scenario, folder=folder), trainers, servers)
 
 
+@pytest.mark.long
 def test_any_layout_and_strategy_goes_on_from_any_other(tmp_path):
     run(3, 2, tmp_path, scenarios.save_under_each_strategy)
     run(2, 3, tmp_path, scenarios.go_on_from_each_under_each)

@@ -140,6 +140,6 @@ def test_sigterm_to_every_process_saves_and_does_not_restart(tmp_path):
     assert open_checkpoint(tmp_path).manifest.step_count in (last_printed, last_printed + 1)
 
 
-@pytest.mark.parametrize("seed", [11, 15, 34])
+@pytest.mark.parametrize("seed", [15, *(pytest.param(seed, marks=pytest.mark.long) for seed in (11, 34))])
 def test_a_job_with_a_random_fault_ends_with_the_same_bits(seed):
     assert play(Fault.from_seed(seed))

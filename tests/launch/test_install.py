@@ -33,6 +33,7 @@ def built_wheel(source):
 
 
 @pytest.mark.processes
+@pytest.mark.long
 def test_a_wheel_built_from_a_clone_trains(tmp_path, monkeypatch):
     # A git hook that runs the tests sets these, and they would point git at the real repository.
     for name in ("GIT_DIR", "GIT_INDEX_FILE", "GIT_WORK_TREE", "PYTHONPATH"):

@@ -91,6 +91,7 @@ def test_pods_of_an_indexed_job_wait_for_the_first_ones_name_and_need_one_secret
 
 
 @pytest.mark.processes
+@pytest.mark.long
 def test_a_job_trains_across_hosts_and_a_partition_ends_it():
     require("nft")
     with two_hosts() as (first, second), contextlib.ExitStack() as stack:

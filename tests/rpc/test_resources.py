@@ -153,6 +153,7 @@ def test_a_message_that_there_is_no_memory_for_fails_only_its_call(tmp_path, tra
 
 @pytest.mark.processes
 @pytest.mark.parametrize("transport", ["auto", "tcp"])
+@pytest.mark.long
 def test_an_array_over_2_gib(tmp_path, transport):
     array = np.zeros((1 << 31) + 4099, np.uint8)  # Untouched pages cost the sender nothing.
     marks = [0, (1 << 31) - 1, 1 << 31, array.size - 1]

@@ -96,6 +96,7 @@ def test_the_example_equals_the_script_without_its_marked_lines(capsys):
     assert found == pytest.approx(expected, abs=1.5e-4) and found < 0.9
 
 
+@pytest.mark.long
 def test_the_manuals_trainers_stop_together_at_the_best_model(tmp_path):
     script = code_of(ROOT / "docs/pytorch-models.md") + "\nprint(trainer.step_count, extra)"
     result = run_job(script, "--trainers", 2, "--servers", 1, "--trace", tmp_path / "trace", cwd=tmp_path)
