@@ -49,7 +49,8 @@ def test_sigterm_is_obeyed_while_nobody_reads(tmp_path):
 @pytest.mark.processes
 @pytest.mark.parametrize("to_all", [False, True], ids=["launcher", "every process"])
 def test_a_job_outlives_a_full_log_disk_and_saves_at_a_hang_up(to_all, tmp_path):
-    options = {"args": [1], "cwd": tmp_path, "under": redirected("/dev/full")}
+    under = ["env", "--default-signal=HUP", *redirected("/dev/full")]  # The tests may run under nohup.
+    options = {"args": [1], "cwd": tmp_path, "under": under}
     with start_job(SAVING, "--servers", int(to_all), "--max-restarts", 1, **options) as job:
         job.wait_for("output is lost")
         for pid in [job.process.pid, *(job.workers().values() if to_all else ())]:
