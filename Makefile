@@ -16,7 +16,7 @@ demo: $(VENV)/.examples
 
 # JAX's compiled programs are kept between runs, so only the first is slow.
 quick: lint
-	JAX_COMPILATION_CACHE_DIR=$(VENV)/jax-cache $(BIN)/pytest -n 2 -m "not processes and not long"
+	JAX_COMPILATION_CACHE_DIR=$(VENV)/jax-cache $(BIN)/pytest -n 2 -m "not (processes or heavy or long)"
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not long"

@@ -20,6 +20,8 @@ from tests.checkpoint.model import WIDTH, assert_holds, everything, history, ids
 from tests.cluster.memory import run_cluster
 from tests.jobs import DEADLINE
 
+pytestmark = pytest.mark.heavy
+
 
 class Gate:
     """Holds the shards' writing up until it is opened, and then fails it if there is an `error`."""

@@ -13,9 +13,10 @@ from tests.cluster.memory import run_cluster
 from tests.jobs import start_job
 from tests.launch.networks import network
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:Every step updates all the rows", "ignore:Every trainer began"
-)
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.filterwarnings("ignore:Every step updates all the rows", "ignore:Every trainer began"),
+]
 SCRIPT = Path(scenarios.__file__)
 
 

@@ -18,6 +18,8 @@ from splitstep.testing import assert_close
 from tests.checkpoint.helpers import damage, files_in
 from tests.jobs import HALF_WRITTEN, start_command
 
+pytestmark = pytest.mark.heavy
+
 ADAM = optax.adam(optax.linear_schedule(0.1, 0.01, 8))
 
 

@@ -13,6 +13,8 @@ from splitstep.testing import assert_close
 from tests.keyed.jax_model import compare, init, look_up, loss_fn, make_trainer
 from tests.keyed.reference import KEYS, batches
 
+pytestmark = pytest.mark.heavy
+
 AGING = {"admit": 3, "expire": 4, "padding": -1}
 SOFT_DECAY = optax.stateless(lambda grads, params: jax.tree.map(lambda g, p: g + jnp.tanh(p), grads, params))
 OPTIMIZERS = {

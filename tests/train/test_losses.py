@@ -20,6 +20,8 @@ from splitstep._jax.forward_backward import ForwardBackward
 from splitstep.testing import assert_close
 from tests.cluster.memory import run_cluster
 
+pytestmark = pytest.mark.heavy
+
 IDS = np.arange(4)
 PARAMS = {"table": np.ones((50, 4), np.float32), "w": np.ones(4, np.float32)}
 SGD = optax.sgd(0.1)

@@ -23,7 +23,9 @@ from tests.transpiler.tables_support import normal, random_term
 ROWS = 4201  # With 4 columns, enough for a block on each server.
 
 
-@pytest.fixture(scope="module", params=[0, 2], ids=["alone", "servers"])
+@pytest.fixture(
+    scope="module", params=[0, pytest.param(2, marks=pytest.mark.processes)], ids=["alone", "servers"]
+)
 def servers(request):
     with ss.local(servers=request.param) if request.param else contextlib.nullcontext():
         yield request.param
@@ -38,7 +40,7 @@ def quick_compiles():
     jax.config.update("jax_disable_most_optimizations", before)
 
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("float64")]
 
 
 def make_batch(seed, size=6, distinct=ROWS):

@@ -11,6 +11,8 @@ import splitstep as ss
 from tests.cluster.faults import After, strike
 from tests.cluster.memory import Network, run_cluster
 
+pytestmark = pytest.mark.heavy
+
 ROWS = 20_000  # Enough for both servers to hold some.
 START = {
     "rows": np.ones((ROWS, 2), np.float32),

@@ -14,6 +14,8 @@ from splitstep.testing import assert_close
 from tests.cluster.memory import run_cluster
 from tests.train.plain import Plain
 
+pytestmark = pytest.mark.heavy
+
 ROWS, WIDTH, STEPS = 8200, 8, 24  # Just large enough to be caught up.
 ADAMW = optax.adamw(optax.cosine_decay_schedule(0.02, STEPS), weight_decay=0.1)
 

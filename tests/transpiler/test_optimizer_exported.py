@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from optax import contrib
 
 from splitstep._jax.transpiler.init.programs import emit_startup, trace_startup
@@ -29,6 +30,7 @@ def init(key):
     return {"kernel": jax.nn.initializers.orthogonal()(key, (4, 5)), "table": jnp.ones((9, 4))}
 
 
+@pytest.mark.processes
 def test_programs_that_call_lapack():
     optimizer = optax.chain(
         optax.clip_by_global_norm(1.0),

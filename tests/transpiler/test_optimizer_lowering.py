@@ -23,6 +23,8 @@ from splitstep._tables.store import Store
 from splitstep._tables.updates import Untouched
 from tests.transpiler.optimizer_shards import Cluster, check_parity, jit, model_of, plain_stepper
 
+pytestmark = pytest.mark.heavy
+
 ROWS, WIDTH = SMALLEST_CAUGHT_UP // 8, 8
 TABLE = 1
 RATE = optax.warmup_cosine_decay_schedule(0.0, 0.02, 10, 150, 0.002)

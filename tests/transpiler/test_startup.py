@@ -19,6 +19,8 @@ from splitstep._jax.transpiler.init.split import split_startup
 from splitstep._jax.transpiler.leaves import take_apart
 from splitstep._jax.transpiler.optimizer.split import split_optimizer
 
+pytestmark = pytest.mark.heavy
+
 ROWS = 1203
 SHAPE = (ROWS, 6)
 KEY = random.key(7)
