@@ -99,6 +99,7 @@ def run() -> list[Row]:
     exact, other, small = Table(ADAM), Table(ADAM), Table(ADAM, workload.ROWS // 10)
     for _ in range(WARM_STEPS):
         exact.step()
+        other.step(Untouched.SKIP)
         small.step()
     case = "Gather and update: exact Adam"
     return [
