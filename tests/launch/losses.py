@@ -117,9 +117,7 @@ def play(round, *flags):
             result = job.finish()
     assert result.code == 0 and "Traceback" not in result.stderr, result.output
     for index, right in enumerate(expected):
-        # A PyTorch replacement first repeats a step that the job has, and prints a loss that does not count.
-        ignored = r"from .*\n(step .*\n)?" if path.name == "torch_model.py" else r"from .*\n"
-        lines = re.sub(ignored, "", "\n".join([*result.lines(f"trainer-{index}"), ""])).splitlines()
+        lines = [line for line in result.lines(f"trainer-{index}") if not line.startswith("from ")]
         assert right[-1] in lines, f"trainer-{index} did not print {right[-1]!r}:\n{result.output}"
         assert set(lines) <= set(right), f"{min(set(lines) - set(right))!r} is wrong:\n{result.output}"
     replaced = [message.split()[0] for message in result.messages if "; replacing it" in message]

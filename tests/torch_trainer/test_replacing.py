@@ -51,13 +51,16 @@ def script(job, folder):
     with ss.torch.Trainer(*objects, keyed=keyed, checkpoint=checkpoint, timeout=60) as trainer:
         model.user.load_state_dict({"weight": start["weight"] / 2})
         extra = trainer.extra
+        losses = extra.setdefault("losses", [])
         for epoch in range(extra.get("epoch", 0), len(BATCHES)):
             for number in range(extra.get("batches", 0), BATCHES[epoch][job.index]):
                 extra["batches"] = number + 1
                 for micro in range(2):
                     seed = sum(filter(None, job.all_gather(1000 * epoch + 10 * number + micro)))
                     ids, target = cases.batch(seed + 100 * job.index, 4 + job.index)
-                    functional.mse_loss(model(ids, rare=job.index and not micro), target).backward()
+                    loss = functional.mse_loss(model(ids, rare=job.index and not micro), target)
+                    loss.backward()
+                    losses.append(loss.item())
                 nn.utils.clip_grad_norm_(model.parameters(), 0.5)
                 tables.step()
                 dense.step()
@@ -68,7 +71,8 @@ def script(job, folder):
             extra.update(epoch=epoch + 1, batches=0)
     states = [each.state_dict() for each in (model, tables, dense)]
     rates = [each.get_last_lr() for each in (by_step, by_epoch)]
-    return copy.deepcopy([dict(states[0]), states[1]["state"], states[2]["state"]]), rates, trainer.step_count
+    arrays = copy.deepcopy([dict(states[0]), states[1]["state"], states[2]["state"]])
+    return arrays, rates, trainer.step_count, losses
 
 
 def run(folder, network, trainers=2):
@@ -142,6 +146,45 @@ def test_a_replacement_draws_the_same_random_numbers(commit):
     (found,) = run_cluster(with_dropout, 1, 2, network=network, **OPTIONS)
     assert_same(found, with_dropout(ss.job()), 1e-6)
     assert network.lost
+
+
+def steered_by_its_loss(job, seen):
+    """Two optimizers take turns. A step draws its batch, and its loss and norm set the next one's rate."""
+    torch.manual_seed(0)
+    model = nn.ModuleDict(
+        {"rows": nn.Embedding(4201, 4), "raw": nn.Embedding(9, 4), "out": nn.Linear(4, 4201)}
+    )
+    first = optim.AdamW([model.rows.weight, model.raw.weight], 0.1)
+    second = optim.Adagrad(model.out.parameters(), 0.1)
+    model.forward = lambda ids: model.out(functional.dropout(model.rows(ids) + model.raw(ids << 40)))
+    with ss.torch.Trainer(model, first, second, keyed={"raw.weight": ss.Keyed(admit=2)}) as trainer:
+        for step in range(trainer.step_count, 4):
+            ids, values = torch.randint(9, (6,)), []
+            for optimizer in (first, second):
+                model.zero_grad()
+                (loss := functional.cross_entropy(model(ids), ids)).backward()
+                values += loss.item(), nn.utils.clip_grad_norm_(model.parameters(), 0.1).item()
+                optimizer.step()
+            first.param_groups[0]["lr"] = 1 / sum(values)
+            seen.add((step, *values))
+    return copy.deepcopy(dict(model.state_dict()))
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [
+        *([(after_commit(commit + 1), ["trainer-0"])] for commit in (4, 5, 6, 7, 8)),
+        [(after_commit(9), ["trainer-0", "server-1"])],
+        [(after_commit(9), ["trainer-0", "server-0"]), (After("reply", "copied"), ["trainer-0", "server-1"])],
+    ],
+)
+def test_a_replacement_reads_what_the_lost_trainer_read(losses):
+    def outcome(network):
+        script = functools.partial(steered_by_its_loss, seen=(seen := set()))
+        return run_cluster(script, 1, 2, network=network, **OPTIONS), sorted(seen)
+
+    assert_same(outcome(network := strike(Network(), *losses)), outcome(Network()), 0)
+    assert len(network.lost) == sum(len(victims) for _, victims in losses)
 
 
 def test_a_replacement_that_makes_other_calls_is_out_of_step():

@@ -31,6 +31,8 @@ def pieces(store: Store) -> Iterator[Piece]:
     keys = {param: (t.snapshot(), t.snapshot(candidates=True)) for param, t in store.keyed.items()}
     keyed = {param: (t.spec, t.step, t.counts) for param, t in store.keyed.items()}
     kept = [partial(_keep_gradient, param, gradient) for param, gradient in store.gradients.items()]
+    for version, values in store.overwritten.items():
+        kept += [partial(_keep_overwritten, version, param, old) for param, old in values.items()]
     return itertools.chain(_pieces(store.snapshot(), keys, keyed), kept)
 
 
@@ -107,6 +109,10 @@ def _begin(keyed: Mapping[int, tuple[KeyedSpec, int, KeyCounts]], lags: list[Sav
 
 def _keep_gradient(param: int, gradient: Gradient, store: Store) -> None:
     store.gradients = {**store.gradients, param: gradient}
+
+
+def _keep_overwritten(version: int, param: int, values: Gradient, store: Store) -> None:
+    store.overwritten[version] = {**store.overwritten.get(version, {}), param: values}
 
 
 def _write_last_steps(number: int, offset: int, last_steps: NDArray, store: Store) -> None:

@@ -66,7 +66,9 @@ class Store:
         self.model = model
         self.partitions = dict(partitions)
         self.keyed: dict[int, KeyedTable] = {}  # By param. Only the package `keyed` uses them.
-        self.gradients: Gradients = {}  # What a rule keeps of them between commits. No snapshot has it.
+        # What PyTorch's rule keeps between commits. No snapshot has it.
+        self.gradients: Gradients = {}
+        self.overwritten: dict[int, Gradients] = {}  # By version: params, or rows, from before that commit.
         self._arrays: dict[int, Array] = {}
         self._tables: dict[int, _Table] = {}
         by_param: dict[int, _Table] = defaultdict(_Table)

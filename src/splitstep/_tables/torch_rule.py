@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from splitstep._spec.arrays import Gradient, Gradients, NDArray
+from splitstep._spec.arrays import Gradient, Gradients, NDArray, Rows
 from splitstep._tables.accumulation import Edits, accumulated, copied, edited, partial_norms
 from splitstep._tables.keyed import access
 from splitstep._tables.keyed.start import start_state
@@ -39,6 +39,8 @@ class Call(NamedTuple):
 
     edits: Edits
     step: OptimizerStep | None  # `None` is `backward`.
+    # If a replacement may repeat this step of the script's loop: the versions of its commits, this one last.
+    versions: range | None = None
 
 
 class ShardOptimizer(Protocol):
@@ -84,20 +86,33 @@ class TorchRule:
     keeps_gradients: bool
 
     def apply(self, store: Store, gradients: Gradients, arguments: Call, reduce: Reduce) -> None:
-        edits, step = arguments
+        edits, step, versions = arguments
         if self.keeps_gradients:
             kept = edited(store.gradients, edits)
             gradients = kept if step else accumulated(kept, copied(gradients), store.partitions)
             store.gradients = gradients
         if step is None:
             return
+        stepped = {p: gradients[p] for _, params in step.groups for p in params if p in gradients}
+        if versions:
+            store.overwritten = {v: values for v, values in store.overwritten.items() if v in versions}
+            store.overwritten[versions[-1]] = _values_under(store, stepped)
         if store.keyed:
-            stepped = {p: gradients[p] for _, params in step.groups for p in params if p in gradients}
             gradients = access.admit(store, stepped)
         if step.groups:
             self.optimizers[step.optimizer].step(store, gradients, step)
         for _ in range(step.elapsed):
             access.end_step(store)
+
+
+def _values_under(store: Store, gradients: Gradients) -> Gradients:
+    """Copies of the params, or of those of their rows, that have these gradients."""
+    rows = {}
+    for param, gradient in gradients.items():
+        if isinstance(gradient, Rows):
+            rows[param] = Rows(gradient.ids, np.empty(gradient.values.shape, store.model.params[param].dtype))
+    access.gather(store, {param: (some.ids, some.values) for param, some in rows.items()})
+    return {param: rows[param] if param in rows else store.read(param) for param in gradients}
 
 
 def load_keyed(store: Store, param: int, keys: NDArray, rows: Mapping[int, NDArray]) -> None:
@@ -132,6 +147,11 @@ def kept_params(store: Store) -> frozenset[int]:
     return frozenset(store.gradients)
 
 
+def overwritten(store: Store) -> dict[int, Gradients]:
+    """A task that gives what the optimizers found in the last step, by the version of their commit."""
+    return dict(store.overwritten)
+
+
 def kept_gradient(store: Store, edits: Edits, param: int) -> Gradient | None:
-    """A task that gives one of those gradients."""
+    """A task that gives one of the gradients that a shard keeps, after `edits`."""
     return edited({p: g for p, g in store.gradients.items() if p == param}, edits).get(param)

@@ -22,7 +22,7 @@ from splitstep._engine.starting import take_first_trainers
 from splitstep._spec.arrays import Array, NDArray, Scratch
 from splitstep._spec.layout import Layout
 from splitstep._spec.messages import CollectiveOp, Committed, StepSummary, Update
-from splitstep._tables.ids import NO_IDS
+from splitstep._tables.ids import NO_IDS, UniqueIds
 from splitstep._tables.rule import UpdateRule
 from splitstep._tables.torch_rule import Call, OptimizerStep, TorchRule
 from splitstep.torch._trainer.collectives import DenseSum
@@ -87,12 +87,21 @@ class TorchFrontend(CheckpointHooks):
             }
         self._commit(engine, step, parts, facts, 1.0, {}, frozenset())
 
+    def pull(
+        self, engine: Engine, ids: UniqueIds, whole: Sequence[int], scratch: Scratch
+    ) -> dict[int, Array]:
+        """Rows and whole params for the script to compute from, as `ShardGroup.pull` gives them."""
+        with engine.lock:
+            engine.check()
+            pulled = engine.shards.pull(ids, whole, scratch)
+        if self.recorder and self.recorder.repeating:
+            self.recorder.rewind(engine, pulled, ids)
+        return pulled
+
     def pull_dense(self, engine: Engine, numbers: Sequence[int] | None = None) -> None:
         """Gives the model the dense params that the servers hold, or some of them."""
         if wanted := self._inventory.served if numbers is None else numbers:
-            with engine.lock:
-                pulled = engine.shards.pull(NO_IDS, wanted, Scratch())
-            for number, array in pulled.items():
+            for number, array in self.pull(engine, NO_IDS, wanted, Scratch()).items():
                 self._pulled[number] = np.array(array)
                 self._inventory.params[number].data.copy_(from_numpy(self._pulled[number]))
 
@@ -149,7 +158,7 @@ class TorchFrontend(CheckpointHooks):
                 partial(engine.checkpoints.mark, True),
             )
             if not engine.client.together(op, None, lambda _: self._catch_up(engine), mark):
-                assert self.recorder and self.recorder.record
+                assert self.recorder is not None
                 if self.recorder.record.caught_up and not self.recorder.repeating:
                     self._adopt_script(self.recorder.record.caught_up)
         elif not engine.synchronous:
@@ -168,7 +177,7 @@ class TorchFrontend(CheckpointHooks):
 
     @property
     def repeats(self) -> int:
-        return len(self.recorder.record.calls) if self.recorder and self.recorder.record else 0
+        return len(self.recorder.record.calls) if self.recorder else 0
 
     def position(self) -> bytes:
         assert self.recorder is not None
@@ -220,21 +229,20 @@ class TorchFrontend(CheckpointHooks):
         self.gradients.notice_assignments()
         edits, checkpoints, paths = self.gradients.edits, engine.checkpoints, self._inventory.paths
         facts |= {f"what was done to {paths[param]}.grad": str(done) for param, done in edits.items()}
-        update = Update(
-            "torch", Call(edits, step), counts=step is not None and not step.optimizer, facts=facts
-        )
         sends_buffers = (engine.client.trainers > 1 or self.recorder) and (step is None or not self.shared)
+        extra, versions = checkpoints.copy_extra() if step else checkpoints.committed_extra, None
+        if self.recorder and self.recorder.repeating:
+            self.recorder.skip(engine, step, self.gradients)
+            checkpoints.committed_extra = checkpoints.copy_extra() if step else extra
+            self.between_steps = bool(step and step.ends_step)
+            self._adopt_buffers(engine, range(len(engine.state)) if sends_buffers else ())
+            return
         state = self._changed_buffers(engine) if sends_buffers else {}
-        result = StepResult(weight, _NO_LOSS, update, NO_IDS, None, state=state, used=used)
-        extra = checkpoints.copy_extra() if step else checkpoints.committed_extra
         if self.recorder:
-            call = step and step.optimizer, bool(step and step.ends_step), self.gradients
-            if self.recorder.repeating:
-                self.recorder.skip(engine, *call)
-                checkpoints.committed_extra, self.between_steps = extra, call[1]
-                self._adopt_buffers(engine, range(len(engine.state)) if sends_buffers else ())
-                return
-            self.recorder.note(engine, *call)
+            versions = self.recorder.note(engine, step, extra, self.gradients)
+        call = Call(edits, step, versions if self.shared else None)
+        update = Update("torch", call, counts=step is not None and not step.optimizer, facts=facts)
+        result = StepResult(weight, _NO_LOSS, update, NO_IDS, None, state=state, used=used)
         self._own = weight, dense
         try:
             engine.commit(result if weight else None, parts if weight else None, extra)

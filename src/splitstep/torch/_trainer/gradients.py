@@ -7,6 +7,7 @@ params too. Any other trainer keeps its own, as each shard's part.
 
 from collections.abc import Collection, Mapping
 from functools import partial
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -18,6 +19,9 @@ from splitstep._tables.gradients import whole
 from splitstep._tables.torch_rule import kept_gradient, kept_norms
 from splitstep.torch._trainer.tensors import from_numpy
 from splitstep.torch._trainer.weight import TableGradient, TableHandle, refuse_edit
+
+if TYPE_CHECKING:
+    from splitstep.torch._trainer.repeating import StepRecorder
 
 Parts = Mapping[int, Gradients]  # By shard.
 
@@ -32,11 +36,11 @@ class TableGradients:
         edits: Of shared gradients: what the next commit has yet to tell the shards.
     """
 
-    def __init__(self, engine: Engine, shared: bool) -> None:
+    def __init__(self, engine: Engine, shared: bool, recorder: "StepRecorder | None") -> None:
         self.handles: list[TableHandle] = []
         self.hidden = False
         self.edits: dict[int, list[Edit]] = {}
-        self._engine = engine
+        self._engine, self._recorder = engine, recorder
         self.shared = shared
         self._own: dict[int, dict[int, Gradient]] = {shard: {} for shard in engine.shards.layout.shards}
         self._tensors: dict[int, TableGradient] = {}
@@ -106,6 +110,10 @@ class TableGradients:
                 self._own[shard].update(accumulation.edited({param: gradient}, {param: [edit]}))
 
     def norm(self, table: TableHandle, order: float) -> float:
+        compute = partial(self._norm, table, order)
+        return self._recorder.norm(compute) if self._recorder else compute()
+
+    def _norm(self, table: TableHandle, order: float) -> float:
         param, engine = table.param, self._engine
         if not self.shared:
             owns = [{param: own[param]} for own in self._own.values() if param in own]

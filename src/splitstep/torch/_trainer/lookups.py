@@ -30,6 +30,7 @@ from splitstep.torch._trainer.weight import ID_DTYPES, TableHandle, TableWeight
 
 if TYPE_CHECKING:
     from splitstep.torch._trainer.backward import BackwardHooks
+    from splitstep.torch._trainer.frontend import TorchFrontend
 
 Partitioner = Callable[[tuple[tuple[int, int], ...]], IdPartitioner]
 
@@ -137,13 +138,14 @@ class RowFetcher:
     def __init__(
         self,
         engine: Engine,
+        frontend: "TorchFrontend",
         backward: "BackwardHooks",
         begin_step: Callable[[], None],
         overwrite: Callable[[TableHandle, Tensor], None],
     ) -> None:
         self.tables: list[TableHandle] = []
         self.overwrite = overwrite
-        self._engine = engine
+        self._engine, self._frontend = engine, frontend
         self._backward = backward
         self._begin_step = begin_step
         self._partitioner = partitioner_of(engine)
@@ -281,10 +283,7 @@ class RowFetcher:
             if not wrap:
                 raise _BadIdError(*error.args) from None
             return self._pull([(p, _wrapped(ids, self.tables[p])) for p, ids in wanted], scratch)
-        engine = self._engine
-        with engine.lock:
-            engine.check()
-            rows = engine.shards.pull(batch.unique, (), scratch)
+        rows = self._frontend.pull(self._engine, batch.unique, (), scratch)
         return [Lookup(self.tables[p], batch, index, rows[p]) for index, (p, _) in enumerate(wanted)]
 
     def _gather(self, weight: TableWeight, lookup: Lookup, shape: tuple[int, ...]) -> Tensor:

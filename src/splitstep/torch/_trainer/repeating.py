@@ -1,53 +1,71 @@
 """How a replacement trainer finds its place in a loop that the script owns.
 
-A step of that loop is several commits, and schedulers step after the last, so no commit marks a point at
-which a script can begin. A replacement therefore begins one step early, and repeats the step in which the
-lost trainer last committed. The commits that the job has already are skipped, so their numbers do not matter.
-At the first, the script's objects are put back as they were. After the last, so are the gradients.
+A step of that loop is several commits, and schedulers step after the last, so a step is over only when the
+next has begun. A replacement therefore begins with the step in which the lost trainer last committed, and
+skips the commits that the job has already. It reads what the lost trainer read: the params that those commits
+overwrote, the same random numbers and the same gradient norms. So what the script makes of its loss, such as
+a scheduler's decision, is the same too.
 """
 
 import copy
 import pickle
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from splitstep._cluster.errors import out_of_step
 from splitstep._engine.engine import Engine
+from splitstep._spec.arrays import Array, Gradients, Rows
+from splitstep._spec.layout import Layout
 from splitstep._tables.accumulation import Edit
-from splitstep._tables.torch_rule import kept_params
+from splitstep._tables.ids import UniqueIds
+from splitstep._tables.torch_rule import OptimizerStep, kept_params, overwritten
 from splitstep.torch._trainer.gradients import TableGradients
 from splitstep.torch._trainer.snapshots import Snapshots, generator_states, set_generator_states
+
+_Generators = dict[str, bytes]
 
 
 class _Call(NamedTuple):
     """One commit of a step."""
 
     optimizer: int | None  # `None` is `backward`.
+    version: int
     shown: frozenset[int]  # The params whose `.grad` stood for a gradient on the shards before it.
+    norms: tuple[float, ...]  # Those that the script read of such gradients since the commit before.
 
 
 @dataclass(frozen=True)
 class StepRecord:
     """A trainer's latest step, as far as it has come. It goes with each report."""
 
-    step_count: int  # This and `extra` are from before the step.
+    step_count: int  # This, `extra` and `generators` are from before the step.
     extra: dict[str, Any]
+    generators: _Generators
+    at_forward: _Generators  # As its first training forward began.
     objects: bytes  # Optimizers, schedulers and generators, at its first commit.
     version: int  # The shards', when this trainer was last up to date.
     calls: tuple[_Call, ...] = ()
     edits: dict[int, list[Edit]] | None = None  # Those that went with the last call.
+    last_extra: dict[str, Any] | None = None  # As it was at the last call, if that was an optimizer's.
     caught_up: bytes | None = None  # What the end of a `join` has given it since.
 
 
 class StepRecorder:
     """Records each step for a replacement, and in a replacement follows the lost trainer's record."""
 
+    record: StepRecord  # Set by `start` or `attach`.
+
     def __init__(self, snapshots: Snapshots) -> None:
-        self.record: StepRecord | None = None
         self._snapshots = snapshots
         self._ended = True
+        self._at_last_step = self._at_forward = generator_states()
+        self._norms: list[float] = []  # Those read since the last commit.
         self._to_skip: deque[_Call] = deque()
+        self._overwritten: dict[int, dict[int, Gradients]] = {}  # By shard and version.
 
     @property
     def repeating(self) -> bool:
@@ -56,53 +74,86 @@ class StepRecorder:
     @property
     def step_count(self) -> int:
         """While repeating, the count that the lost trainer had at this point."""
-        assert self.record is not None
-        skipped = self.record.calls[: -len(self._to_skip)]
-        return self.record.step_count + sum(call.optimizer == 0 for call in skipped)
+        return self.record.step_count + sum(
+            call.optimizer == 0 for call in self.record.calls[: self._skipped]
+        )
 
     def start(self, engine: Engine) -> None:
-        """Begins a record, at a step's first commit or at new values."""
-        objects = pickle.dumps((self._snapshots.capture(), generator_states()))
-        extra = engine.checkpoints.committed_extra
-        self.record, self._ended = StepRecord(engine.step_count, extra, objects, engine.shards.version), True
+        """Begins a record with no step in it, when the model has been given new values."""
+        self._at_last_step = self._at_forward = generator_states()
+        self._new_record(engine)
 
-    def note(self, engine: Engine, optimizer: int | None, ends_step: bool, gradients: TableGradients) -> None:
-        """Adds the commit that is about to be made."""
+    def begin_step(self) -> None:
+        """Hears that a step's first training forward is beginning."""
+        if self.repeating:
+            set_generator_states(self.record.at_forward)
+        self._at_forward = generator_states()
+
+    def note(
+        self, engine: Engine, step: OptimizerStep | None, extra: dict[str, Any], gradients: TableGradients
+    ) -> range:
+        """Adds the commit that is about to be made. Returns the versions of the step's commits so far."""
         if self._ended:
-            self.start(engine)
-        assert self.record is not None
-        calls, version = (*self.record.calls, _Call(optimizer, gradients.shown())), engine.shards.version + 1
-        self.record = replace(self.record, version=version, calls=calls, edits=gradients.edits)
-        self._ended = ends_step
+            self._new_record(engine)
+        version = engine.shards.version + 1
+        call = _Call(step and step.optimizer, version, gradients.shown(), tuple(self._norms))
+        self.record = replace(
+            self.record,
+            version=version,
+            calls=(*self.record.calls, call),
+            edits=gradients.edits,
+            last_extra=extra if step else None,
+        )
+        self._end_call(step)
+        return range(self.record.calls[0].version, version + 1)
 
     def note_catch_up(self, engine: Engine, given: bytes | None) -> None:
-        assert self.record is not None
         self.record = replace(
             self.record, version=engine.shards.version, caught_up=given or self.record.caught_up
         )
 
     def attach(self, engine: Engine, record: StepRecord) -> None:
+        """Makes a replacement's objects what they were before the step of `record`."""
         if record.calls and len(engine.context.recovery.past.stepped) > 1:
             raise out_of_step(engine.context.settings.name, "it cannot repeat a step of several Trainers.")
         self.record, self._to_skip = record, deque(record.calls)
         if record.calls:
             engine.checkpoints.extra = copy.deepcopy(record.extra)
             engine.checkpoints.committed_extra = record.extra
+            self._overwritten = engine.shards.query(dict.fromkeys(engine.layout.shards, overwritten))
         self._put_back()
+        set_generator_states(record.generators)
+        self._at_last_step = record.generators
 
-    def skip(self, engine: Engine, optimizer: int | None, ends_step: bool, gradients: TableGradients) -> None:
+    def rewind(self, engine: Engine, pulled: dict[int, Array], ids: UniqueIds) -> None:
+        """Undoes, in values that have just been pulled, the commits that are yet to be skipped."""
+        for call in reversed(self._to_skip):
+            for shard, by_version in self._overwritten.items() if call.optimizer is not None else ():
+                _overlay(pulled, ids, shard, by_version.get(call.version, {}), engine.layout)
+
+    def norm(self, compute: Callable[[], float]) -> float:
+        """A gradient's norm, which in a step that is being repeated is the one that the lost trainer read."""
+        known, index = self._to_skip[0].norms if self._to_skip else (), len(self._norms)
+        self._norms.append(known[index] if index < len(known) else compute())
+        return self._norms[-1]
+
+    def skip(self, engine: Engine, step: OptimizerStep | None, gradients: TableGradients) -> None:
         """Stands for a commit that the lost trainer has made."""
         record = self.record
-        assert record is not None
-        if len(self._to_skip) == len(record.calls):
+        if not self._skipped:
             self._put_back()
-        call, self._ended = self._to_skip.popleft(), ends_step
-        if call.optimizer != optimizer or (ends_step and self._to_skip):
+        call = self._to_skip.popleft()
+        self._end_call(step)
+        if call.optimizer != (step and step.optimizer) or (self._ended and self._to_skip):
             why = "its calls of backward() and step() differ from the lost trainer's."
             raise out_of_step(engine.context.settings.name, why)
         engine.context.recovery.skip_commit()
+        if not self._to_skip:
+            self._overwritten = {}
+            if record.last_extra is not None:
+                _set_in_place(engine.checkpoints.extra, record.last_extra)
         shown = self._to_skip[0].shown if self._to_skip else call.shown
-        if optimizer is None and not self._to_skip:
+        if step is None and not self._to_skip:
             shown = shown.union(
                 *engine.shards.query(dict.fromkeys(engine.layout.shards, kept_params)).values()
             )
@@ -111,8 +162,49 @@ class StepRecorder:
             waiting = not self._to_skip and engine.shards.version < record.version
             gradients.adopt(shown, dict(record.edits or {}) if waiting else {})
 
+    @property
+    def _skipped(self) -> int:
+        return len(self.record.calls) - len(self._to_skip)
+
+    def _new_record(self, engine: Engine) -> None:
+        objects = pickle.dumps((self._snapshots.capture(), generator_states()))
+        before = engine.step_count, engine.checkpoints.committed_extra, self._at_last_step
+        self.record, self._ended = StepRecord(*before, self._at_forward, objects, engine.shards.version), True
+
+    def _end_call(self, step: OptimizerStep | None) -> None:
+        self._ended, self._norms = step is not None and step.ends_step, []
+        if self._ended:
+            self._at_last_step = generator_states()
+
     def _put_back(self) -> None:
-        assert self.record is not None
         captured, generators = pickle.loads(self.record.objects)
         self._snapshots.adopt(*captured)
         set_generator_states(generators)
+
+
+def _overlay(pulled: dict[int, Array], ids: UniqueIds, shard: int, old: Gradients, layout: Layout) -> None:
+    """Writes some of one shard's values over those that a pull has given."""
+    for param in (old.keys() & pulled.keys()).difference(ids.capacities):
+        pulled[param] = np.array(pulled[param])
+        pulled[param][layout.partitions[shard][param].selector] = old[param]
+    for part in ids.parts:
+        if part.shard == shard and (values := old.get(part.param)) is not None:
+            rows = pulled[part.param][part.span]
+            if isinstance(values, Rows):
+                _, here, there = np.intersect1d(part.ids, values.ids, return_indices=True)
+                rows[here] = values.values[there]
+            else:
+                rows[...] = values[part.ids]
+
+
+def _set_in_place(live: dict[str, Any], wanted: dict[str, Any]) -> None:
+    """Makes one JSON dict equal to another, so that the script's references into it stay good."""
+    for key in live.keys() - wanted.keys():
+        del live[key]
+    for key, value in wanted.items():
+        if isinstance(live.get(key), dict) and isinstance(value, dict):
+            _set_in_place(live[key], value)
+        elif isinstance(live.get(key), list) and isinstance(value, list):
+            live[key][:] = copy.deepcopy(value)
+        elif key not in live or live[key] != value:
+            live[key] = copy.deepcopy(value)

@@ -50,6 +50,8 @@ class Stepper:
         self._examples += examples
         if self._started is None:
             self.save_if_due()
+            if self._frontend.recorder:
+                self._frontend.recorder.begin_step()
             self._started = time.perf_counter(), sum(self._engine.tracer.seconds.values())
 
     def save_if_due(self) -> None:

@@ -214,13 +214,15 @@ class Trainer:
             self._inventory,
             self._inventory.model,
         )
-        frontend.gradients = gradients = TableGradients(engine, frontend.shared)
+        frontend.gradients = gradients = TableGradients(engine, frontend.shared, frontend.recorder)
         self._stepper = stepper = Stepper(engine, frontend, inventory, self._optimizers, gradients)
         self._backward = backward = BackwardHooks(engine, frontend, inventory, gradients, stepper.begin)
         self._state_dicts = StateDicts(
             engine, inventory, self._optimizers, lambda: frontend.pull_dense(engine)
         )
-        self._lookups = lookups = RowFetcher(engine, backward, stepper.begin, self._state_dicts.overwrite)
+        self._lookups = lookups = RowFetcher(
+            engine, frontend, backward, stepper.begin, self._state_dicts.overwrite
+        )
         for number in inventory.tables:
             param = inventory.params[number]
             spec, keyed = inventory.spec(number), number in inventory.keyed
