@@ -118,6 +118,7 @@ def environ_of(rank, launcher, monkeypatch, variables, devices=None):
     ("launcher", "variables", "devices", "visible", "expected"),
     [
         ("srun", {"SLURM_GPUS_ON_NODE": 8}, None, ["0,1,2,3", "4,5,6,7"], ["0,1,2,3", "4,5,6,7"]),
+        ("srun", {"SLURM_GPUS_PER_TASK": 4}, None, ["0,1,2,3", "4,5,6,7"], ["0,1,2,3", "4,5,6,7"]),
         ("srun", {"SLURM_GPUS_PER_TASK": "a100:2"}, None, ["0,1"] * 2, ["0,1"] * 2),  # Numbered by cgroup.
         ("srun", {"SLURM_TRES_PER_TASK": "cpu=4,gres/gpu=1"}, None, ["0"] * 2, ["0"] * 2),
         ("srun", {"SLURM_GPUS_PER_TASK": 1, "SLURM_GPUS_ON_NODE": 2}, None, ["0,1"] * 2, ["0", "1"]),

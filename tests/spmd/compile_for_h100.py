@@ -18,7 +18,7 @@ from jax.experimental import topologies
 from jax.sharding import NamedSharding, PartitionSpec
 
 import splitstep as ss
-from splitstep._jax.compiled import _value_program
+from splitstep._jax.compiled import _placed, _value_program
 from splitstep._jax.spmd import collectives
 from splitstep._jax.spmd.devices import local_mesh, mesh_of
 from splitstep._jax.spmd.partitioning import partitionable
@@ -40,6 +40,7 @@ gpu_device_info {
 CASES = {
     "adagrad": (optax.adagrad(0.1), {}),
     "clipped adamw": (optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3)), {}),
+    "lazy lamb": (optax.lamb(1e-3), {"lazy": True}),
     "lazy adafactor": (optax.adafactor(1e-3), {"lazy": True}),
     "keyed adam": (optax.adam(1e-3), {"keyed": ["item"]}),
 }
@@ -55,16 +56,19 @@ def loss_fn(params, batch):
     return ((jnp.tanh(rows @ params["dense"]).sum(1) - batch["label"]) ** 2).mean()
 
 
+def types_of(arrays):
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arrays)
+
+
 def record(optimizer, options):
-    """Makes a step. Returns the loss's `Compiled`, and each jitted function with its arguments' types."""
+    """Makes a step. Returns the loss's `Compiled` and each jitted function, with their arguments' types."""
     jit, calls = jax.jit, []
 
     def recording(function, **settings):
         jitted = jit(function, **settings)
 
         def call(*arguments):
-            types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), arguments)
-            calls.append((function, types))
+            calls.append((function, types_of(arguments)))
             return jitted(*arguments)
 
         is_ours = getattr(function, "__name__", "").startswith("loss_fn_")
@@ -72,9 +76,12 @@ def record(optimizer, options):
 
     ids = np.arange(256) % 50
     with pretended_gpu(), ss.Trainer(loss_fn, optimizer, init, **options) as trainer:
-        with mock.patch("jax.jit", recording):
+        with (
+            mock.patch("jax.jit", recording),
+            mock.patch(f"{_placed.__module__}._placed", wraps=_placed) as placed,
+        ):
             trainer.step({"item": ids, "label": ids % 2})
-        return trainer._forward_backward._latest[0], calls
+        return trainer._forward_backward._latest[0], types_of(placed.call_args.args[1]), calls
 
 
 def float_atomics(function, types, mesh, deterministic):
@@ -93,13 +100,13 @@ def programs(gpus):
     """Yields each program's label, function, arguments' types and mesh."""
     one, eight = local_mesh(gpus[:1]), local_mesh(gpus)
     for case, (optimizer, options) in CASES.items():
-        compiled, calls = record(optimizer, options)
+        compiled, arguments, calls = record(optimizer, options)
         assert {f.__name__ for f, _ in calls} == {"loss_fn_ids", "loss_fn_gradient", "loss_fn_update"}
         for function, types in calls:
             yield f"{case}: {function.__name__}", function, types, one
             if function.__name__ == "loss_fn_gradient":
                 divided = partitionable(_value_program(compiled.program, compiled._batch, eight))
-                yield f"{case}: {function.__name__} on 8", divided, types, eight
+                yield f"{case}: {function.__name__} on 8", divided, arguments, eight
     mesh, whole = mesh_of(gpus, collectives._AXIS), PartitionSpec()
     summed = jax.shard_map(collectives._sum, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)
     arrays = np.zeros(16, np.float32), np.zeros((512, 512), jnp.bfloat16), np.zeros((), np.float64)

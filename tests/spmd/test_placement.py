@@ -12,9 +12,11 @@ import pytest
 
 import splitstep as ss
 from splitstep.testing import assert_close, default_dtype
+from tests.jobs import run_job
 from tests.spmd.models import pretended_gpu
+from tests.transpiler.tables_support import READS
 
-pytestmark = [pytest.mark.processes, pytest.mark.usefixtures("four_devices")]
+pytestmark = pytest.mark.processes
 
 BATCH, WIDTH = 6, 128
 SHAPES = {"dense": (WIDTH, 32), "large": (600, WIDTH), "small": (20, WIDTH)}
@@ -36,8 +38,10 @@ CASES = {
         ),
         {"keyed": ["large"]},
     ),
-    "swept in XLA": (optax.adafactor(0.1), {}),
+    "adafactor, swept in XLA": (optax.adafactor(0.1), {}),
     "lazy": (optax.adam(0.1), {"lazy": ["small"]}),
+    "lazy, with norms": (optax.chain(optax.lamb(0.1), optax.clip_by_block_rms(0.005)), {"lazy": True}),
+    "adafactor, lazy in XLA": (optax.adafactor(0.1, min_dim_size_to_factor=8), {"lazy": True}),
 }
 
 
@@ -53,20 +57,21 @@ def loss_fn(params, batch):
 
 
 def batch_of(seed):
-    """Some ids of the small table count from its end, and some read no row."""
+    """Some ids of the small table count from its end, and some read no row: with the seed 2, all."""
     rng = np.random.default_rng(seed)
-    return {"large": rng.integers(600, size=BATCH), "small": rng.integers(-5, 25, size=BATCH)}
+    small = np.full(BATCH, 20) if seed == 2 else rng.integers(-5, 25, size=BATCH)
+    return {"large": rng.integers(600, size=BATCH), "small": small}
 
 
 @contextlib.contextmanager
-def matrices_moved(gpu):
-    """Yields the shapes of the arrays that are put on the GPU, or taken off it, but for vectors."""
+def arrays_moved(gpu):
+    """Yields the shapes of the arrays that are put on the GPU, or taken off it, but for the few scalars."""
     put, moved = jax.device_put, []
 
     def counting(tree, *args):
         result = put(tree, *args)
         for old, new in zip(jax.tree.leaves(tree), jax.tree.leaves(result), strict=True):
-            if new.ndim > 1 and on(gpu, old) != on(gpu, new):
+            if new.size >= BATCH and on(gpu, old) != on(gpu, new):
                 moved.append(new.shape)
         return result
 
@@ -84,9 +89,9 @@ def shapes_on(gpu, trainer):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.usefixtures("four_devices")
 def test_only_the_rows_of_tables_in_host_memory_cross_and_the_numbers_are_a_cpus(case):
     optimizer, options = CASES[case]
-    resident = "lazy" not in options
     # In one step the small table has no gradient.
     batches = [batch_of(0), {"large": batch_of(1)["large"]} if case == "row programs" else batch_of(1)]
     batches += [batch_of(2), batch_of(3)]
@@ -95,13 +100,17 @@ def test_only_the_rows_of_tables_in_host_memory_cross_and_the_numbers_are_a_cpus
         warnings.filterwarnings("ignore", "Every step updates all the rows")
         with pretended_gpu() as (gpu, _), ss.Trainer(loss_fn, optimizer, init, **options) as trainer:
             losses = [trainer.step(batch) for batch in batches[:-1]]
-            with matrices_moved(gpu) as moved:
+            with arrays_moved(gpu) as moved:
                 losses.append(trainer.step(batches[-1]))
-            assert moved == [(BATCH, WIDTH)] * (1 if resident else 2)
+            if "adafactor" in case:  # The GPU's update and the CPU's exchange their sums over columns.
+                moved = [shape for shape in moved if shape not in [(WIDTH,), (32,)]]
+            # The large table's rows, a position for each id, and which rows of a lazy table were looked up.
+            assert moved == [(BATCH, WIDTH), (2 * BATCH,), *[(20,)] * ("lazy" in options)], moved
             held = shapes_on(gpu, trainer)
-            assert [shape in held for shape in SHAPES.values()] == [True, False, resident]
-            assert ("stays on the GPU" in str(trainer.plan)) == resident
+            assert [shape in held for shape in SHAPES.values()] == [True, False, True]
+            assert "stays on the GPU" in str(trainer.plan)
             assert ("on the CPU" in trainer.plan.server_program(0)) == case.endswith("in XLA")
+            assert "_gradient" in trainer.plan.trainer_program()
             found = losses, trainer.params(), trainer.opt_state()
         one_cpu = mock.patch("jax.local_device_count", return_value=1)
         with one_cpu, ss.Trainer(loss_fn, optimizer, init, **options) as trainer:
@@ -111,6 +120,108 @@ def test_only_the_rows_of_tables_in_host_memory_cross_and_the_numbers_are_a_cpus
         assert_close(jax.device_get(found), jax.device_get(expected))
 
 
+@pytest.mark.parametrize("how", ["frozen", "no gradient"])
+@pytest.mark.usefixtures("four_devices")
+def test_params_that_are_not_trained_cross_once_and_follow_a_restore(how, tmp_path):
+    def loss_fn(params, ids):
+        fixed = params["fixed"] if how == "frozen" else jax.lax.stop_gradient(params["fixed"])
+        rows = fixed["small"][ids] * params["integers"]
+        return jnp.tanh(rows @ fixed["dense"] @ params["out"]).mean()
+
+    def params(seed):
+        fixed = {name: array for name, array in init(jax.random.key(seed)).items() if name != "large"}
+        return {"fixed": fixed, "out": jnp.ones(32), "integers": np.arange(WIDTH, dtype="i4") % (2 + seed)}
+
+    optimizer, ids = optax.adamw(0.1, weight_decay=0.5), np.arange(BATCH)
+    if how == "frozen":
+        optimizer = optax.selective_transform(
+            optimizer, freeze_mask={"fixed": True, "out": False, "integers": True}
+        )
+    with ss.Trainer(loss_fn, optimizer, params(1)) as trainer:
+        trainer.save(tmp_path / "saved")
+        expected = [trainer.step(ids) for _ in range(3)], trainer.params()
+    with pretended_gpu() as (gpu, _), ss.Trainer(loss_fn, optimizer, params(0)) as trainer:
+        trainer.step(ids)
+        trainer.restore(tmp_path / "saved")
+        losses = [trainer.step(ids)]
+        with arrays_moved(gpu) as moved:
+            losses += [trainer.step(ids), trainer.step(ids)]
+            trainer.apply(loss_fn, ids)
+        assert moved == [(BATCH,)] * 3
+        assert "stays on the GPU" in str(trainer.plan) and "_update" in trainer.plan.server_program(0)
+        assert_close(jax.device_get((losses, trainer.params())), jax.device_get(expected))
+
+
+@pytest.mark.parametrize("keyed", [None, ["keyed"]])
+@pytest.mark.usefixtures("four_devices")
+def test_ids_cross_once_however_they_are_read_and_out_of_range_do_as_in_jax(keyed):
+    whole_rows = READS[:8] + READS[9:]  # One that also picks a column needs the ids themselves.
+
+    def loss_fn(params, batch):
+        rows = [read(params[name], batch["ids"]) for read in whole_rows for name in ("small", "large")]
+        rows += [params[name][batch["ids"] - 9000] for name in ("small", "large")]
+        rows += [params["keyed"][batch["keys"]]]
+        return sum(jnp.sin(number * some).mean() for number, some in enumerate(rows, 1))
+
+    rng, optimizer = np.random.default_rng(0), optax.sgd(1.0)
+    params = {
+        name: rng.normal(size=(rows, 8)) for name, rows in [("small", 10), ("large", 8192), ("keyed", 8)]
+    }
+    batch = {"ids": np.array([9, -8, 0, -2, 3, 3]), "keys": np.array([-2, -1, 0, 1, -2, 5])}
+    with default_dtype("float64"):
+        plain, start = jax.jit(jax.value_and_grad(loss_fn)), params | {"keyed": np.zeros((8, 8))}
+        with pretended_gpu() as (gpu, _), ss.Trainer(loss_fn, optimizer, start, keyed=keyed) as trainer:
+            with arrays_moved(gpu) as moved:
+                losses = [trainer.step(batch) for _ in range(2)]
+            found = jax.device_get(trainer.params())
+        assert len([shape for shape in moved if len(shape) == 1]) == len(losses), moved
+        for loss in losses:
+            expected, gradients = plain(start, batch)
+            start = jax.tree.map(np.subtract, start, gradients)
+            assert_close(loss, expected)
+        assert_close([found["small"], found["large"]], [start["small"], start["large"]])
+
+
+@pytest.mark.usefixtures("four_devices")
+def test_several_gpus_give_the_numbers_of_cpus():
+    def train():
+        optimizer = optax.selective_transform(optax.adam(0.1), freeze_mask={n: n == "dense" for n in SHAPES})
+        with ss.Trainer(loss_fn, optimizer, init, lazy=True) as trainer:
+            return jax.device_get(([trainer.step(batch_of(seed)) for seed in range(3)], trainer.params()))
+
+    with default_dtype("float64"):
+        expected = train()
+        with mock.patch("jax.default_backend", return_value="gpu"):
+            assert_close(train(), expected)
+
+
+def test_a_lazy_table_on_gpus_is_updated_where_any_trainer_looked_it_up():
+    script = """
+        from unittest import mock
+        import jax, numpy as np, optax, splitstep as ss
+        from splitstep.testing import assert_close
+
+        def loss_fn(params, ids):  # Row 0 is looked up, and has no gradient.
+            return (params["table"][ids] ** 2 * ids[:, None] + params["bias"] ** 2).mean()
+
+        def train():
+            params = {"table": np.ones((20, 8), "f4"), "bias": np.ones(8, "f4")}
+            with ss.Trainer(loss_fn, optax.adamw(0.1, weight_decay=0.5), params, lazy=True) as trainer:
+                for step in range(2 + 2 * ss.job().index):  # Trainer 0 runs out of batches.
+                    trainer.step(np.array([0, 1 + step, 10 + ss.job().index]))
+                plan = str(trainer.plan)
+            return jax.device_get((trainer.params(), trainer.opt_state())), "stays on the GPU" in plan
+
+        expected, _ = train()
+        with mock.patch("jax.default_backend", return_value="gpu"):
+            found, stays = train()
+        assert_close(found, expected)
+        print(stays, np.flatnonzero(found[0]["table"][:, 0] != 1).tolist())
+    """
+    assert run_job(script, "--trainers", 2).lines() == ["True [0, 1, 2, 3, 4, 10, 11]"]
+
+
+@pytest.mark.usefixtures("four_devices")
 def test_a_small_table_on_the_gpu_is_still_a_table(tmp_path):
     def lookup(params, ids):
         return (params["small"][ids] ** 2).sum()

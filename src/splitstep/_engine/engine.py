@@ -246,7 +246,7 @@ class Engine:
 
     def _follow(self, committed: Committed, result: StepResult | None, own: Gradients) -> None:
         """Brings this trainer up to a commit, while the servers apply it."""
-        summary = committed.summary
+        summary, self.tables = committed.summary, committed.tables
         if summary is not None and self.shards.local is not None:
             if self.client.trainers > 1:
                 share = 0.0 if result is None else result.weight / summary.total_weight

@@ -1,6 +1,7 @@
 """One trace of a user's function, compiled for this trainer's devices."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,9 +15,12 @@ from splitstep._jax.spmd.devices import along, divide, host_device, local_mesh
 from splitstep._jax.spmd.ordering import ordered
 from splitstep._jax.spmd.partitioning import partitionable
 from splitstep._jax.transpiler.calls import FlatCall
+from splitstep._jax.transpiler.jaxprs import evaluate, prune
 from splitstep._jax.transpiler.keyed.calls import pack_ids, unpack_ids
 from splitstep._jax.transpiler.loss.programs import TrainerProgram
+from splitstep._jax.transpiler.loss.reads import BEFORE_FIRST_ROW
 from splitstep._jax.transpiler.naming import named
+from splitstep._jax.transpiler.optimizer.programs import MaskedGradient
 from splitstep._spec.arrays import Array, NDArray, Scratch
 from splitstep._spec.layout import Layout
 from splitstep._spec.model import ModelSpec
@@ -33,6 +37,7 @@ class Compiled:
         dense: The params that the function uses whole.
         integers: Those of them that are not trained.
         trained_tables: The tables whose gradients it returns.
+        whole: The params that it is handed whole: the dense ones, and the tables that stay on a GPU.
     """
 
     def __init__(self, program: TrainerProgram, suffix: str, call: FlatCall, model: ModelSpec) -> None:
@@ -42,6 +47,7 @@ class Compiled:
         self.dense = frozenset(program.lookups.dense)
         self.integers = frozenset(param for param in self.dense if not model.params[param].inexact)
         self.trained_tables = frozenset(table.leaf for table in tables).intersection(program.differentiated)
+        self.whole = self.dense | program.resident
         self._model = model
         self._first_input = len(program.inputs) - len(call.arrays)  # Before it lies the model's state.
         self._batch = range(self._first_input, self._first_input + call.batch_arrays)
@@ -57,25 +63,30 @@ class Compiled:
         self, layout: Layout, call: FlatCall, state: Sequence[Array], fixed: Mapping[int, NDArray]
     ) -> UniqueIds:
         """The rows that a call must fetch. `fixed` has the integer params."""
-        tables, resident = self.program.lookups.tables, self.program.resident
-        if not tables:
+        lookups, resident = self.program.lookups, self.program.resident
+        if not (tables := lookups.tables):
             return NO_IDS
         if self._partitioner is None or self._partitioner.layout is not layout:
             self._partitioner = IdPartitioner(layout, [(table.leaf, table.count) for table in tables])
-        ids = self._looked_up(self._partitioner, call, state, fixed)
-        return self._partitioner.without(resident, ids) if resident else ids
-
-    def _looked_up(
-        self, partitioner: IdPartitioner, call: FlatCall, state: Sequence[Array], fixed: Mapping[int, NDArray]
-    ) -> UniqueIds:
-        """The distinct rows of all the tables. Raises if an id is out of range."""
-        lookups = self.program.lookups
         self._require_whole_ids(call)
         inputs = [*state, *call.arrays]
         found = self._find_ids([inputs[s] for s in self._sources], {p: fixed[p] for p in lookups.id_leaves})
-        if self.program.keys:
-            return partitioner.partition(*unpack_ids(found))
-        ids = np.asarray(found)
+        ids, unread = unpack_ids(found) if self.program.keys else (np.asarray(found), None)
+        if not lookups.marked:
+            return self._distinct(self._partitioner, ids, unread)
+        outside = ids < 0
+        if self.program.keys:  # A negative key is one like any other.
+            outside &= np.repeat([t.leaf not in self._model.keyed for t in tables], [t.count for t in tables])
+        ids = np.where(outside & (ids == BEFORE_FIRST_ROW), 0, ids)
+        unique = self._distinct(self._partitioner, ids, unread)
+        unique = self._partitioner.without(resident, unique) if resident else unique
+        return replace(unique, positions=np.where(outside, ~unique.positions, unique.positions))
+
+    def _distinct(self, partitioner: IdPartitioner, ids: NDArray, unread: NDArray | None) -> UniqueIds:
+        """The distinct rows of all the tables. Raises if an id is out of range."""
+        if unread is not None:
+            return partitioner.partition(ids, unread)
+        lookups = self.program.lookups
         try:
             return partitioner.partition(ids)
         except IndexError:
@@ -103,6 +114,10 @@ class Compiled:
     def by_param(self, gradients: Sequence[Array], ids: UniqueIds, scratch: Scratch) -> dict[int, Array]:
         """The gradients from `run`, with each table's as a buffer that begins with its distinct rows."""
         found = dict(zip(self.program.differentiated, gradients, strict=True))
+        for table in self.program.lazy:
+            touched = np.zeros(self._model.params[table].rows, np.int32)
+            touched[ids.unfetched[table]] = 1
+            found[table] = MaskedGradient(found[table], touched)
         return found | self._on_host.sum(found, ids, scratch) if self._on_host.tables else found
 
     def _find_ids(self, given: list[Array], fixed: Mapping[int, NDArray]) -> Any:
@@ -135,10 +150,10 @@ class Compiled:
         if jax.local_device_count() == 1 or (
             self.program.lookups.has_effects and ordered(jax.make_jaxpr(alone)(*arguments).effects)
         ):
-            return _placed(alone, self._batch, mesh)
+            return _placed(alone, arguments, self._batch, mesh)
         mesh = local_mesh()
         divided = partitionable(_value_program(self.program, self._batch, mesh))
-        return _placed(named(divided, self.name), self._batch, mesh)
+        return _placed(named(divided, self.name), arguments, self._batch, mesh)
 
 
 def resident(array: NDArray) -> Array:
@@ -147,19 +162,28 @@ def resident(array: NDArray) -> Array:
     return jax.device_put(array, NamedSharding(mesh, along(None, mesh)) if mesh.size > 1 else None)
 
 
-def _placed(program: Run, batch: range, mesh: Mesh) -> Run:
-    """Takes its arguments from wherever they lie, and leaves its results on the mesh's first device."""
+def _placed(program: Run, example: tuple[Any, ...], batch: range, mesh: Mesh) -> Run:
+    """Takes only the arguments that it needs, from anywhere, and leaves its results on the first device."""
     whole, divided = (NamedSharding(mesh, along(axis, mesh)) for axis in (None, 0))
-    jitted = jax.jit(program, out_shardings=whole)
+    # Outside a program, JAX spreads only an axis that divides evenly.
+    every_place = [whole] * len(jax.tree.leaves(example[:2])) + [
+        divided if number in batch and len(array) % mesh.size == 0 else whole
+        for number, array in enumerate(example[2])
+    ]
+    types = [
+        jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=place, weak_type=aval.weak_type)
+        for aval, place in zip(map(jax.typeof, jax.tree.leaves(example)), every_place, strict=True)
+    ]
+    abstract = jax.tree.unflatten(jax.tree.structure(example), types)
+    traced, shapes = jax.make_jaxpr(program, return_shape=True)(*abstract)
+    (pruned, needed), tree = prune(traced), jax.tree.structure(shapes)
+    places = [every_place[number] for number in needed]
+    jitted = jax.jit(named(lambda arrays: evaluate(pruned, arrays), program.__name__), out_shardings=whole)
 
     def run(params: list[Array], positions: Array, inputs: list[Array]) -> tuple[list[Array], list[Array]]:
-        # Outside a program, JAX spreads only an axis that divides evenly.
-        places = [
-            divided if number in batch and len(array) % mesh.size == 0 else whole
-            for number, array in enumerate(inputs)
-        ]
-        results = jitted(*jax.device_put((params, positions), whole), jax.device_put(inputs, places))
-        outputs, gradients = jax.tree.map(lambda array: array.addressable_data(0), results)
+        arrays = [*(param for param in params if param is not None), positions, *inputs]
+        results = jitted(jax.device_put([arrays[number] for number in needed], places))
+        outputs, gradients = jax.tree.unflatten(tree, [array.addressable_data(0) for array in results])
         return outputs, gradients
 
     return run

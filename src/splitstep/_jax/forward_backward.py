@@ -52,6 +52,7 @@ class ForwardBackward:
         self._traces: OrderedDict[Hashable, Compiled] = OrderedDict()
         self._latest: tuple[Compiled, UniqueIds] | None = None  # Of the loss, for the plan.
         self._warned_of_keys = False
+        self._has_gpus = jax.default_backend() != "cpu"
         model, geo = transpiler.model, isinstance(transpiler.strategy, Geo)
         self._update_by_rows = frozenset(filter(model.updated_by_rows, model.trained) if geo else ())
 
@@ -64,13 +65,16 @@ class ForwardBackward:
             engine.refresh()  # Before the trace, since another trainer's step may have changed its dtypes.
         call = with_high_halves(step.call) if engine.model.keyed else step.call
         compiled = self._trace(call, None)
-        update = self._frontend.update(step.keywords, compiled.dense) if step.weight else None
+        whole = compiled.whole - compiled.trained_tables if compiled.program.resident else compiled.dense
+        update = self._frontend.update(step.keywords, whole) if step.weight else None
         if self._latest is None:
             engine.note_batch(step.call.arrays[: step.call.batch_arrays])
             engine.replica.place(compiled.dense)
         with engine.tracer.span("compute", compiled.name):
             state = self._state()
             ids, params = self._pull(compiled, call, state, self._scratch)
+            if self._has_gpus:
+                self._keep_on_gpus(compiled, params)
             outputs, gradients = compiled.run(params, ids, state + call.arrays, self._scratch)
         if self._latest is None and engine.client.rank == 0:
             self._advise(compiled)
@@ -176,12 +180,16 @@ class ForwardBackward:
         if missing := compiled.integers.difference(fixed):
             fixed.update(zip(missing, engine.shards.read(missing), strict=True))
         ids = compiled.unique_ids(engine.shards.layout, call, state, fixed)
-        params = engine.shards.pull(
-            ids, compiled.dense - compiled.integers | compiled.program.resident, scratch
-        )
-        for param in compiled.integers:
-            params[param] = fixed[param]
-        return ids, params
+        copies = {param: fixed[param] for param in compiled.integers}
+        if on_gpus := self._frontend.on_gpus:
+            copies |= {param: on_gpus[param] for param in compiled.whole.intersection(on_gpus)}
+        return ids, engine.shards.pull(ids, compiled.whole.difference(copies), scratch) | copies
+
+    def _keep_on_gpus(self, compiled: Compiled, params: dict[int, Array]) -> None:
+        """Sends the GPUs, once, the frozen params that this trainer holds: no update takes them there."""
+        kept, held = self._frontend.on_gpus, compiled.integers | self._engine.shards.layout.local_params
+        for param in (compiled.whole & self._transpiler.model.frozen & held).difference(kept):
+            params[param] = kept[param] = resident(params[param])
 
     def _advise(self, compiled: Compiled) -> None:
         model = self._transpiler.model

@@ -20,6 +20,7 @@ from splitstep._jax.transpiler.init.programs import emit_startup, trace_startup
 from splitstep._jax.transpiler.jaxprs import evaluate, prune
 from splitstep._jax.transpiler.leaves import struct_of, take_apart
 from splitstep._jax.transpiler.naming import named
+from splitstep._jax.transpiler.optimizer.programs import MaskedGradient
 from splitstep._jax.transpiler.transpile import Transpiler
 from splitstep._jax.verifier import Verifier
 from splitstep._spec.arrays import Array, NDArray
@@ -33,6 +34,7 @@ class JaxFrontend(CheckpointHooks):
 
     Attributes:
         fixed: Copies of the integer params that functions use whole. No update changes them.
+        on_gpus: Copies there of the frozen params that the loss is handed whole.
     """
 
     between_steps = True
@@ -40,6 +42,7 @@ class JaxFrontend(CheckpointHooks):
     def __init__(self, transpiler: Transpiler, seed: int, verifier: Verifier | None) -> None:
         self.x64 = jax.enable_x64.value
         self.fixed: dict[int, NDArray] = {}
+        self.on_gpus: dict[int, Array] = {}
         self.verifier = verifier
         self._transpiler = transpiler
         self._seed = seed
@@ -111,16 +114,25 @@ class JaxFrontend(CheckpointHooks):
     ) -> Sequence[Array] | None:
         if jax.default_backend() == "cpu" and engine.client.trainers <= MOST_TRAINERS_BY_RPC:
             return None
-        specs = [engine.model.params[param] for param in like]
-        filled = [
-            np.zeros(s.shape, s.dtype) if array is None else array
-            for array, s in zip(arrays, specs, strict=True)
-        ]
-        return all_reduce(engine.model.name, filled, engine.client.timeout, scale=scale)
+        model, filled = self._transpiler.model, []
+        for param, array in zip(like, arrays, strict=True):
+            spec = engine.model.params[param]
+            gradient: Array = np.zeros(spec.shape, spec.dtype) if array is None else array
+            # All trainers must sum the same arrays, also one that has no batch or uses the table whole.
+            masked = param in engine.tables and model.stays_on_gpu(param) and model.is_lazy(param)
+            if masked and not isinstance(gradient, MaskedGradient):
+                gradient = MaskedGradient(gradient, np.full(spec.rows, array is not None, np.int32))
+            filled.append(gradient)
+        flat, tree = jax.tree.flatten(filled)
+        sums: list[Array] = jax.tree.unflatten(
+            tree, all_reduce(engine.model.name, flat, engine.client.timeout, scale=scale)
+        )
+        return sums
 
     def follow(self, engine: Engine, committed: Committed | None) -> None:
         if committed is None:
             self.fixed.clear()
+            self.on_gpus.clear()
         if self.verifier is not None:
             with jax.enable_x64(self.x64):
                 self.verifier.follow(engine, committed)

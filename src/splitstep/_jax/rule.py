@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from splitstep._jax.padded_rows import PaddedRows
@@ -12,14 +13,15 @@ from splitstep._jax.spmd.devices import host_device
 from splitstep._jax.transpiler.exported import ExportedProgram
 from splitstep._jax.transpiler.model import Model
 from splitstep._jax.transpiler.naming import named
+from splitstep._jax.transpiler.optimizer.local import GradientKinds, emit_local_updates
 from splitstep._jax.transpiler.optimizer.programs import (
+    MaskedGradient,
     ShardStage,
     ShardUpdate,
-    emit_local_updates,
     emit_update,
     export_update,
 )
-from splitstep._spec.arrays import Gradients, NDArray, Rows
+from splitstep._spec.arrays import Array, Gradients, NDArray, Rows
 from splitstep._spec.layout import Layout
 from splitstep._tables.keyed import access
 from splitstep._tables.rule import Reduce, UpdateRule
@@ -30,9 +32,9 @@ from splitstep._tables.updates import RowReduction, RowUpdate, Untouched
 def make_rule(
     model: Model, layout: Layout, shard: int, dense: frozenset[int], arguments: Sequence[NDArray]
 ) -> UpdateRule:
-    """The rule for one shard. `dense` are the params that the loss uses whole."""
+    """The rule for one shard. `dense` are the params that the loss is handed whole, less trained tables."""
     if shard == layout.local:
-        return ReplicaRule(lambda whole: emit_local_updates(model, layout, whole, dense))
+        return ReplicaRule(model, layout, dense)
     update = emit_update(model, layout, shard, dense)
     return OptaxRule(
         [export_update(update, model, layout.partitions[shard], arguments)], jax.enable_x64.value
@@ -45,16 +47,29 @@ class ReplicaRule:
     So all replicas run the same programs, also one whose trainer has never traced the loss.
     """
 
-    def __init__(self, emit: Callable[[frozenset[int]], Sequence[ShardUpdate]]) -> None:
-        self._emit = emit
+    def __init__(self, model: Model, layout: Layout, dense: frozenset[int]) -> None:
+        self._emit = functools.partial(emit_local_updates, model, layout, dense=dense)
         self._x64 = jax.enable_x64.value
-        self._rules: dict[frozenset[int], OptaxRule] = {}
+        self._rules: dict[GradientKinds, OptaxRule] = {}
+        self._on_gpu = jax.default_backend() != "cpu"
+        # Without a gradient the store would update these, and so take them off the GPU at every step.
+        self._need_gradient = dense.intersection(layout.held[layout.local]) - model.frozen
+        self._zeros: dict[int, Array] = {}
 
     def apply(self, store: Store, gradients: Gradients, arguments: Sequence[NDArray], reduce: Reduce) -> None:
-        dense = frozenset([param for param, gradient in gradients.items() if not isinstance(gradient, Rows)])
-        if dense not in self._rules:
-            self._rules[dense] = OptaxRule(self._emit(dense), self._x64)
-        self._rules[dense].apply(store, gradients, arguments, reduce)
+        whole = frozenset([param for param, gradient in gradients.items() if not isinstance(gradient, Rows)])
+        kinds = GradientKinds(whole)
+        if self._on_gpu:
+            masked = frozenset([param for param in whole if isinstance(gradients[param], MaskedGradient)])
+            kinds = GradientKinds(whole - masked, masked, self._need_gradient.difference(gradients))
+            for param in kinds.zero.difference(self._zeros):
+                spec = store.partitions[param].array
+                with jax.enable_x64(self._x64):
+                    self._zeros[param] = jnp.zeros(spec.shape, spec.dtype, device=jax.local_devices()[0])
+            gradients = {**gradients, **{param: self._zeros[param] for param in kinds.zero}}
+        if kinds not in self._rules:
+            self._rules[kinds] = OptaxRule(self._emit(kinds), self._x64)
+        self._rules[kinds].apply(store, gradients, arguments, reduce)
 
 
 class OptaxRule:

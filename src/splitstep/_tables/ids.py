@@ -37,6 +37,9 @@ class UniqueIds:
     occurrences: Mapping[int, NDArray] = field(
         default_factory=dict
     )  # By keyed table, of each key in its buffer.
+    unfetched: Mapping[int, NDArray] = field(
+        default_factory=dict
+    )  # See `without`: each table's distinct rows.
 
     @property
     def counts(self) -> dict[int, int]:
@@ -105,7 +108,8 @@ class IdPartitioner:
                 own[part.param][:] = part.ids[own[part.param]]
         parts = [part for part in ids.parts if part.param not in tables]
         capacities = {param: rows for param, rows in ids.capacities.items() if param not in tables}
-        return UniqueIds(positions, parts, capacities, ids.occurrences)
+        unfetched = {part.param: part.ids for part in ids.parts if part.param in tables}
+        return UniqueIds(positions, parts, capacities, ids.occurrences, unfetched)
 
     def _out_of_range(self, position: int, ids: NDArray) -> IndexError:
         param = self._params[self._groups[:, 0].cumsum().searchsorted(position, "right")]

@@ -94,9 +94,9 @@ class Model:
         asked = self.lazy if isinstance(self.lazy, bool) else param in self.lazy
         return asked and self.divisible(param) and param in self.split.moves_untouched
 
-    def may_stay_on_gpu(self, table: int) -> bool:
-        """Whether a table is small and beside a GPU, and has the same numbers if it is updated whole."""
-        return self.beside_gpu and self._is_small(table) and not self.is_lazy(table)
+    def stays_on_gpu(self, table: int) -> bool:
+        """Whether a table is small and beside a GPU."""
+        return self.beside_gpu and self._is_small(table)
 
     def lowered(self, param: int) -> LoweredTable | None:
         """The row programs that update a param when it is a table, if it has any."""

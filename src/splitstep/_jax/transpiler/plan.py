@@ -12,12 +12,8 @@ from splitstep._jax.transpiler.init.split import Startup
 from splitstep._jax.transpiler.leaves import struct_of
 from splitstep._jax.transpiler.loss.programs import TrainerProgram
 from splitstep._jax.transpiler.model import Model
-from splitstep._jax.transpiler.optimizer.programs import (
-    ShardUpdate,
-    emit_local_updates,
-    emit_update,
-    stage_arguments,
-)
+from splitstep._jax.transpiler.optimizer.local import GradientKinds, emit_local_updates
+from splitstep._jax.transpiler.optimizer.programs import ShardUpdate, emit_update, stage_arguments
 from splitstep._jax.transpiler.traffic import PredictedTraffic, predict_traffic
 from splitstep._spec.layout import Layout, Partition, lay_out
 from splitstep._spec.model import describe_keyed
@@ -66,6 +62,7 @@ class Plan(PlanView):
         for param, count in self._ids.items():
             leaf = leaves[param]
             rows = count if param in self._model.keyed else min(count, leaf.rows)
+            rows = leaf.rows if param in self._resident else rows
             params[param] = jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype)
         positions = [jax.ShapeDtypeStruct((count,), np.int32) for count in self._ids.values()]
         ids = jax.make_jaxpr(lookups.ids)(inputs, {param: params[param] for param in lookups.id_leaves})
@@ -83,12 +80,16 @@ class Plan(PlanView):
         dense = frozenset(self._program.lookups.dense if self._program else ())
         if index != self._layout.local:
             return self._update_program(emit_update(self._model, self._layout, index, dense), partitions)
-        updates = emit_local_updates(self._model, self._layout, dense | self._resident, dense)
+        kinds = GradientKinds(dense)
+        if (program := self._program) and jax.default_backend() != "cpu":
+            used, graded = (dense | program.resident) - self._model.frozen, frozenset(program.differentiated)
+            kinds = GradientKinds(used & graded - program.lazy, program.lazy, used - graded)
+        updates = emit_local_updates(self._model, self._layout, kinds, dense)
         return "\n".join(self._update_program(update, partitions) for update in updates)
 
     def _update_program(self, update: ShardUpdate, partitions: Mapping[int, Partition]) -> str:
         rows = {param: partitions[param].rows for param in update.params}
-        for param in update.by_rows & set(self._ids):
+        for param in update.by_rows & set(self._ids) - update.masked:
             rows[param] = max(1, min(rows[param], self._ids[param] * self._trainers))
         arguments = stage_arguments(update, self._model, rows, self._optimizer_args)
         parts = []
@@ -165,10 +166,14 @@ class Plan(PlanView):
     def _update_of(self, table: int) -> str:
         """What an update of a table costs, and what runs it."""
         model = self._model
+        stays = "small, so it stays on the GPU"
         if table in model.frozen:
-            return "frozen" if model.leaves[table].inexact else "not trained"
+            why = "frozen" if model.leaves[table].inexact else "not trained"
+            return f"{why}; {stays}" if table in self._resident else why
+        if self._program and table in self._program.lazy:
+            return f"lazy: only the rows touched are updated; {stays}"
         if table in self._resident:
-            return "small, so it stays on the GPU and is updated whole"
+            return f"{stays} and is updated whole"
         untouched, lowered = model.untouched(table), model.split.lower(table)
         by_xla = f", in XLA, since {lowered}" if isinstance(lowered, str) else ""
         if model.is_lazy(table):

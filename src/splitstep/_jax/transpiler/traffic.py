@@ -46,6 +46,6 @@ def predict_traffic(layout: Layout, program: TrainerProgram, touched: Mapping[in
         elif param in rows:
             all_gathered += gradient
         else:
-            all_reduced += gradient
+            all_reduced += gradient + (leaf.rows * COUNT_BYTES if param in program.lazy else 0)
     messages = layout.servers + sum(map(bool, received))
     return PredictedTraffic(tuple(sent), tuple(received), messages, all_reduced, all_gathered)

@@ -19,6 +19,7 @@ from splitstep._jax.transpiler.keyed.settings import require_no_wide_keys
 from splitstep._jax.transpiler.leaves import PyTree, TreeSpec
 from splitstep._jax.transpiler.loss.advice import advice
 from splitstep._jax.transpiler.loss.programs import TrainerProgram, trace_apply, trace_loss
+from splitstep._jax.transpiler.loss.reads import NO_ROW
 from splitstep._jax.transpiler.model import Lazy, Model, start_state, trace_model, with_keyed_tables
 from splitstep._jax.transpiler.optimizer.programs import with_optimizer_args
 from splitstep._jax.transpiler.plan import Plan
@@ -165,7 +166,7 @@ def _touched(program: TrainerProgram, carried: list[Array], call: FlatCall) -> d
     if lookups.id_leaves or any(isinstance(array, jax.ShapeDtypeStruct) for array in call.arrays):
         return {}
     ids = jax.device_get(jax.jit(lookups.ids)([*carried, *call.arrays]))
-    read = [rows[rows >= 0] if rows.ndim == 1 else rows[rows[:, 2] == 0] for rows in ids]
+    read = [rows[rows != NO_ROW].clip(0) if rows.ndim == 1 else rows[rows[:, 2] == 0] for rows in ids]
     return {
         table.leaf: len(np.unique(rows, axis=0)) for table, rows in zip(lookups.tables, read, strict=True)
     }

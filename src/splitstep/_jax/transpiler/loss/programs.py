@@ -34,6 +34,7 @@ class TrainerProgram:
     changed_state: tuple[int, ...] = ()  # The arrays of the state that a loss does not return as they were.
     rank: int = 0  # Whose random draws it makes.
     resident: frozenset[int] = frozenset()  # Tables that stay on the GPU: each is its own buffer of rows.
+    lazy: frozenset[int] = frozenset()  # Those of them of which only the rows looked up are updated.
 
     @property
     def has_empty_input(self) -> bool:
@@ -103,12 +104,11 @@ def trace_loss(
     keyed = {table.leaf for table in lookups.tables if table.leaf in model.keyed}
     # The gradient of a keyed table, even a frozen one, tells the shards which keys have occurred.
     differentiated = lookups.differentiable - model.frozen | keyed
-    trained_tables = differentiated.intersection(table.leaf for table in lookups.tables)
     return replace(
         program,
         name=model.name,
         differentiated=tuple(sorted(differentiated)),
-        resident=frozenset(filter(model.may_stay_on_gpu, trained_tables)),
+        lazy=frozenset(filter(model.is_lazy, program.resident & differentiated)),
         changed_state=tuple(n for n in range(program.states) if n + 1 not in lookups.unchanged),
         rank=rank,
     )
@@ -156,11 +156,11 @@ def _trace(
     if model.keyed or bags:
         wide = [len(carried) + number for number in signature.wide]
         keyed = KeyedFunction(flat, leaves, model.keyed, inputs, wide, bags, debug_info, is_loss + states)
-    lookups = trace_lookups(
-        keyed or flat, leaves, inputs, fixed, None if keyed else debug_info, is_loss, states, model.keyed
-    )
+    info, marked = None if keyed else debug_info, jax.default_backend() != "cpu"
+    lookups = trace_lookups(keyed or flat, leaves, inputs, fixed, info, is_loss, states, model.keyed, marked)
+    resident = frozenset(table.leaf for table in lookups.tables if model.stays_on_gpu(table.leaf))
     keys = keyed.outputs if keyed else None
     name = name_of(debug_info.function)
-    program = TrainerProgram(name, lookups, inputs, skeletons[-1], len(carried), keys)
+    program = TrainerProgram(name, lookups, inputs, skeletons[-1], len(carried), keys, resident=resident)
     _require_tables("keyed", lookups.dense.keys() & model.keyed.keys(), model, program)
     return program

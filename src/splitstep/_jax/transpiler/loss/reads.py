@@ -20,6 +20,7 @@ from splitstep._jax.transpiler.jaxprs import bind
 from splitstep._spec.arrays import Array
 
 NO_ROW = -1
+BEFORE_FIRST_ROW = -2  # As a marked id: it reads row 0, and gives it no gradient.
 
 # Returns its first operand, the indices of a gather in a keyed table. The second has a row for each of them:
 # the halves of its key, and 0 or `NO_ROW`. Only replays give it a meaning, so it is never compiled.
@@ -174,7 +175,7 @@ def written_ids(eqn: JaxprEqn, operands: Sequence[Array]) -> Array:
     return indices[..., gather.row_component].ravel()
 
 
-def row_ids(eqn: JaxprEqn, operands: Sequence[Array]) -> Array:
+def row_ids(eqn: JaxprEqn, operands: Sequence[Array], marked: bool) -> Array:
     """Return the rows that `eqn` reads, as a vector. An id that is an error stays past the end."""
     gather, _ = as_gather(eqn, operands)
     table = _aval(eqn.invars[0])
@@ -182,6 +183,8 @@ def row_ids(eqn: JaxprEqn, operands: Sequence[Array]) -> Array:
     fills = gather.mode is _Mode.FILL_OR_DROP
     if _allows_any_id(gather, table):
         ids = jnp.where(ids < table.shape[0], ids, NO_ROW if fills else table.shape[0] - 1)
+    if marked and not fills and gather.mode is not _Mode.CLIP:
+        return jnp.where(ids < 0, BEFORE_FIRST_ROW, ids)
     return jnp.maximum(ids, NO_ROW if fills else 0)
 
 
@@ -196,8 +199,13 @@ class InOrder:
         return jnp.arange(self.start, self.start + math.prod(self.shape), dtype=np.int32).reshape(self.shape)
 
 
-def read_rows(eqn: JaxprEqn, buffer: Array, operands: Sequence[Array], positions: Array | InOrder) -> Array:
-    """Return the result of `eqn`, given where each of its `row_ids` lies in `buffer`."""
+def read_rows(
+    eqn: JaxprEqn, buffer: Array, operands: Sequence[Array], positions: Array | InOrder, marked: bool
+) -> Array:
+    """Return the result of `eqn`, given where each of its `row_ids` lies in `buffer`.
+
+    If positions are `marked`, that of a negative id is inverted, and a read of whole rows needs no ids.
+    """
     gather, indices = as_gather(eqn, operands)
     table = _aval(eqn.invars[0])
     if isinstance(positions, InOrder):
@@ -207,11 +215,18 @@ def read_rows(eqn: JaxprEqn, buffer: Array, operands: Sequence[Array], positions
             return _as_gathered(gather, table, rows.reshape(shape), indices[..., 0]).astype(table.dtype)
         positions = positions.array()
     ids = indices[..., gather.row_component, None]
+    positions, outside = positions.reshape(ids.shape), (ids < 0) | (ids >= table.shape[0])
+    if marked:
+        outside = positions < 0
+        positions = jnp.where(outside, ~positions, positions)
+        clips_to_zero = gather.mode is _Mode.CLIP and gather.slice_sizes[1:] == table.shape[1:]
+        if indices.shape[-1] == 1 or clips_to_zero:
+            indices = jnp.zeros(indices.shape, indices.dtype)
     # Ranks and dtypes agree throughout, since the user may have forbidden implicit promotion.
     is_row = np.arange(indices.shape[-1]) == gather.row_component
     is_row = is_row.reshape(*[1] * (indices.ndim - 1), -1)
-    found = jnp.where(is_row, positions.reshape(ids.shape).astype(indices.dtype), indices)
-    dropped = jnp.where(is_row & ((ids < 0) | (ids >= table.shape[0])), NO_ROW, found)
+    found = jnp.where(is_row, positions.astype(indices.dtype), indices)
+    dropped = jnp.where(is_row & outside, NO_ROW, found)
     if gather.mode is _Mode.FILL_OR_DROP:
         rows = gather(buffer, dropped)
     elif gather.mode is _Mode.CLIP or not jnp.issubdtype(buffer.dtype, jnp.inexact):

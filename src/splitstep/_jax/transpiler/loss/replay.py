@@ -134,8 +134,9 @@ class _Replay(ABC):
 class CollectIds(_Replay):
     """A replay that gives each look-up's ids. It leaves effects out; their results depend on `marker`."""
 
-    def __init__(self, marker: Array, keyed: Collection[int]) -> None:
+    def __init__(self, marker: Array, keyed: Collection[int], marked: bool) -> None:
         self._marker = marker
+        self._marked = marked
         self._keyed = keyed
         # Even with 64-bit types on, indexing truncates ids to int32 as it lays them out for a gather.
         # By `id` of such a value: itself, to keep that `id` taken, and what it would be in 64 bits.
@@ -144,7 +145,7 @@ class CollectIds(_Replay):
     def look_up(self, eqn: JaxprEqn, args: list[Array], slot: None) -> _Result:
         if isinstance(args[-1], _KeyedIndices):
             return bind(eqn, [args[0], args[1].indices]), [args[1].keys]
-        ids = row_ids(eqn, args[1:])
+        ids = row_ids(eqn, args[1:], self._marked)
         if any(id(arg) in self._truncated for arg in args):
             written = written_ids(eqn, self._in_full(args[1:]))
             ids = jnp.where(written != written.astype(jnp.int32).astype(written.dtype), written, ids)
@@ -184,8 +185,11 @@ class CollectIds(_Replay):
 class OnRows(_Replay):
     """A replay that takes a buffer in place of each table, and each look-up's positions in it."""
 
+    def __init__(self, marked: bool) -> None:
+        self._marked = marked
+
     def look_up(self, eqn: JaxprEqn, args: list[Array], slot: Array | InOrder) -> _Result:
-        return [read_rows(eqn, args[0], args[1:], slot)], [None]
+        return [read_rows(eqn, args[0], args[1:], slot, self._marked)], [None]
 
     def view(self, eqn: JaxprEqn, args: list[Array]) -> list[Array]:
         return [apply_to_rows(eqn, args[0])]

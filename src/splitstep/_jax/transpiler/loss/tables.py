@@ -58,6 +58,7 @@ class Lookups:
     differentiable: frozenset[int]  # The params that a gradient of the first output can reach.
     unchanged: frozenset[int]  # The outputs that `run` leaves out, since they are state returned as it was.
     id_leaves: tuple[int, ...]  # The `fixed` leaves that ids are computed from. They are dense.
+    marked: bool  # Whether positions say which ids are out of range, so that a GPU need not be sent both.
     _params: Sequence[ArraySpec] = field(repr=False)
     _id_program: _PrunedJaxpr = field(repr=False)
     _program: _PrunedJaxpr = field(repr=False)
@@ -78,6 +79,7 @@ class Lookups:
 
         An id is the row read, after wrapping and clipping, or -1 where none is read. It stays past the
         end only if the look-up did not say what that means, and below -1 only if JAX would truncate it.
+        If ids are `marked`, one may also be `BEFORE_FIRST_ROW`.
         `fixed` holds the `id_leaves`, whole. For a keyed table, an id is a row as in `keyed_indices_p`.
         """
         known = dict(enumerate(inputs, len(self._params))) | dict(fixed or {})
@@ -90,7 +92,7 @@ class Lookups:
 
         A table comes as a buffer, in which row `ids[t][j]` lies at `positions[t][j]`, or at `j` if
         `positions[t]` is `None`. Rows that no position names are never read. A half-precision table's
-        buffer may also come as float32.
+        buffer may also come as float32. If positions are `marked`, a negative id's comes as `~position`.
         """
         if self._original is not None:
             outputs = self._original(list(params), list(inputs))
@@ -107,7 +109,8 @@ class Lookups:
             arguments[table.leaf] = widen(jnp.asarray(buffer))
             pieces[table.leaf] = _by_site(places, shapes[table.leaf])
         slots = [next(pieces[site.leaf]) for site in self._route.sites]
-        computed, _ = OnRows()(self._route, [arguments[number] for number in self._program.arguments], slots)
+        operands = [arguments[number] for number in self._program.arguments]
+        computed, _ = OnRows(self.marked)(self._route, operands, slots)
         remaining = (value if isinstance(value, jax.Array) else jnp.asarray(value) for value in computed)
         count = len(computed) + len(self.unchanged)
         return [None if number in self.unchanged else next(remaining) for number in range(count)]
@@ -129,6 +132,7 @@ def trace_lookups(
     differentiated: bool = True,
     states: int = 0,
     keyed: Collection[int] = (),
+    marked: bool = False,
 ) -> Lookups:
     """Trace `fn(params, inputs)` once, abstractly, and split it at its look-ups.
 
@@ -150,7 +154,7 @@ def trace_lookups(
     candidates = [number for number in program.arguments if number < len(params) and number not in dense]
 
     # 3. Keep those whose ids can be computed first.
-    all_ids = _trace_ids(program, candidates, keyed)
+    all_ids = _trace_ids(program, candidates, keyed, marked)
     needs = {}
     for leaf, live in zip(candidates, inputs_needed(all_ids.jaxpr.jaxpr), strict=True):
         needs[leaf] = [all_ids.arguments[number] for number in live]
@@ -185,6 +189,7 @@ def trace_lookups(
         frozenset(number for number in reached if number < count),
         unchanged,
         tuple(sorted(id_leaves)),
+        marked,
         tuple(params),
         _PrunedJaxpr(id_jaxpr, [all_ids.arguments[number] for number in live]),
         program,
@@ -215,14 +220,16 @@ def _used_whole(
 _EFFECTS = -1
 
 
-def _trace_ids(program: _PrunedJaxpr, candidates: Sequence[int], keyed: Collection[int]) -> _PrunedJaxpr:
+def _trace_ids(
+    program: _PrunedJaxpr, candidates: Sequence[int], keyed: Collection[int], marked: bool
+) -> _PrunedJaxpr:
     """Return the program that gives each candidate's ids, from whatever they depend on."""
     route = program.follow(set(candidates), RouteFinder(enter_effects=True))
 
     def ids(marker: Array, *arguments: Array) -> list[Array]:
         if not candidates:
             return []
-        _, given = CollectIds(marker, keyed)(route, arguments, [None] * len(route.sites))
+        _, given = CollectIds(marker, keyed, marked)(route, arguments, [None] * len(route.sites))
         parts: dict[int, list[Array]] = {leaf: [] for leaf in candidates}
         for site, part in zip(route.sites, given, strict=True):
             assert part is not None

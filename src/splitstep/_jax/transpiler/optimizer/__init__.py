@@ -11,4 +11,5 @@
 | `stages`, `partials` | Stages, between which the store and the shards give partial reductions |
 | `evaluation` | Evaluates the graph on one shard's rows |
 | `programs` | The programs that a shard is handed |
+| `local` | Those of the shard inside a trainer, which may span a GPU and the CPU |
 """

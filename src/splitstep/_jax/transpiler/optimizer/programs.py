@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from splitstep._jax.transpiler.exported import export_program
@@ -17,6 +16,13 @@ from splitstep._spec.arrays import Array
 from splitstep._spec.layout import Layout, Partition
 from splitstep._spec.programs import RowProgram
 from splitstep._tables.updates import Untouched
+
+
+class MaskedGradient(NamedTuple):
+    """The gradient of a lazy table that stays on a GPU."""
+
+    values: Array  # Of all its rows.
+    touched: Array  # An `int32` for each row: 0 unless it was looked up.
 
 
 class TableReduction(NamedTuple):
@@ -67,6 +73,7 @@ class ShardUpdate:
     assumed_zero: tuple[int, ...]  # Unless the scalars at these positions are all zero,
     general_tables: tuple[TableUpdate, ...]  # these take the place of `tables`.
     on_host: bool = False  # Whether XLA runs it on the CPU, though there is a GPU.
+    masked: frozenset[int] = frozenset()  # Those of `by_rows` that come whole, with a `MaskedGradient`.
 
 
 def with_optimizer_args(model: Model, optimizer_args: Mapping[str, Any]) -> Model:
@@ -93,13 +100,17 @@ def with_optimizer_args(model: Model, optimizer_args: Mapping[str, Any]) -> Mode
     return replace(model, split=new)
 
 
-def emit_update(model: Model, layout: Layout, shard: int, dense: Collection[int] = ()) -> ShardUpdate:
-    """A shard's update. XLA takes the `dense` params with all their rows, and any that do not lower."""
+def emit_update(
+    model: Model, layout: Layout, shard: int, dense: Collection[int] = (), in_xla: Collection[int] = ()
+) -> ShardUpdate:
+    """A shard's update. XLA takes the `dense` params whole, and the tables `in_xla` or not lowered."""
     held, first_state = layout.held[shard], len(model.params.leaves)
     lowered = {
         param: table
         for param in held
-        if (param not in dense or param in model.frozen) and (table := model.lowered(param))
+        if (param not in dense or param in model.frozen)
+        and param not in in_xla
+        and (table := model.lowered(param))
     }
     # A keyed table grows, so XLA takes it by rows even if it must take them all.
     by_rows = frozenset(
@@ -158,49 +169,6 @@ def emit_update(model: Model, layout: Layout, shard: int, dense: Collection[int]
     )
 
 
-def emit_local_updates(
-    model: Model, layout: Layout, whole: frozenset[int], dense: frozenset[int]
-) -> list[ShardUpdate]:
-    """The update of the shard inside a trainer, when the `whole` params have whole gradients.
-
-    Beside a GPU, those that are not `dense` in the loss are the small tables that stay there. Other tables
-    stay in host memory, so any that need XLA get an update of their own, as if they were on a server.
-    """
-    if not model.beside_gpu:
-        return [emit_update(model, layout, layout.local, whole)]
-    on_host = {param for param in set(model.trained) - whole - dense if not model.lowered(param)}
-    on_gpu, updates = set(model.trained) - on_host, []
-    if on_host:
-        layout = Layout(layout.model, 1, ((0,),) * len(layout.places)).with_local(on_gpu)
-    if on_gpu:
-        updates.append(
-            _keeping_untouched_rows(emit_update(model, layout, layout.local, whole), whole - dense)
-        )
-    if on_host:
-        updates.append(replace(emit_update(model, layout, 0), on_host=True))
-    return updates
-
-
-def _keeping_untouched_rows(update: ShardUpdate, tables: frozenset[int]) -> ShardUpdate:
-    """Leaves alone the rows of `tables` that an update by rows would skip, where optax may make 0 / 0."""
-    tables &= update.stays_put
-    *first, last = update.stages
-    if not tables or (function := last.function) is None:
-        return update
-
-    def update_stage(grads: list[Array], params: list[Array], state: list[Array], *others: Any) -> Any:
-        scalars, results = function(grads, params, state, *others)
-        by_param, kept = dict(zip(update.params, grads, strict=True)), []
-        for number, old, new in zip(update.params + update.state, [*params, *state], results, strict=True):
-            if (table := update.rows_of.get(number)) in tables:
-                touched = (by_param[table] != 0).reshape(len(new), -1).any(axis=1)
-                new = jnp.where(jnp.expand_dims(touched, range(1, new.ndim)), new, old)
-            kept.append(new)
-        return scalars, kept
-
-    return replace(update, stages=(*first, replace(last, function=update_stage)))
-
-
 def stage_arguments(
     update: ShardUpdate, model: Model, rows: Mapping[int, Any], args: Sequence[Any]
 ) -> list[tuple[Any, ...]]:
@@ -214,6 +182,12 @@ def stage_arguments(
         return jax.ShapeDtypeStruct((rows[update.rows_of[number]], *leaf.shape[1:]), leaf.dtype)
 
     params, state = list(map(struct, update.params)), list(map(struct, update.state))
+    grads = [
+        MaskedGradient(array, jax.ShapeDtypeStruct(array.shape[:1], np.int32))
+        if p in update.masked
+        else array
+        for p, array in zip(update.params, params, strict=True)
+    ]
     counts = jax.ShapeDtypeStruct((len(update.held),), np.int32)
     given = [jax.ShapeDtypeStruct(arg.shape, arg.dtype) for arg in args]
     reduced: list[jax.ShapeDtypeStruct] = []
@@ -224,7 +198,7 @@ def stage_arguments(
             reduced.append(
                 jax.ShapeDtypeStruct((len(stage.reductions),), jax.dtypes.canonicalize_dtype(float))
             )
-        arguments.append((params, params, state, counts, given, list(reduced), list(totals)))
+        arguments.append((grads, params, state, counts, given, list(reduced), list(totals)))
         totals += stage.totals
     return arguments
 
