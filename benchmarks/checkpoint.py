@@ -1,14 +1,16 @@
-"""A `Trainer` saving and restoring the ctr table, beside a plain file of the same bytes.
+"""A `Trainer` saving and restoring the ctr table, beside a plain file of the same bytes and the release.
 
 Both sides write durably, and read into memory that they already have. The files go where `TMPDIR` says.
 A Trainer that has been trained reads twice: it checks every byte before it overwrites any.
 """
 
+import contextlib
+import functools
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import jax
@@ -18,9 +20,11 @@ import optax
 import splitstep as ss
 from benchmarks.ctr import workload
 from benchmarks.harness import Row, interleave
+from benchmarks.revisions import RELEASED, turns_at_release
 
 SHAPE = (workload.ROWS, workload.WIDTH)
 GIGABYTES = 4 * workload.ROWS * workload.WIDTH / 1e9
+SAVE, WRITE = "Save 512 MB", "write"
 
 
 def make_trainer(seed: int) -> ss.Trainer:
@@ -30,7 +34,9 @@ def make_trainer(seed: int) -> ss.Trainer:
     return ss.Trainer(lambda table, ids: table[ids].mean(), optax.sgd(0.1), init, seed=seed)
 
 
-def run(rounds: int = 9) -> list[Row]:
+@contextlib.contextmanager
+def turns() -> Iterator[dict[str, Callable[[], float]]]:
+    """Timers in GB/s, by name. Those that save must run before those that restore."""
     with tempfile.TemporaryDirectory() as scratch, make_trainer(0) as trained:
         plain, ours = Path(scratch, "plain"), Path(scratch, "ours")
         trained.step(np.arange(8))
@@ -54,28 +60,37 @@ def run(rounds: int = 9) -> list[Row]:
                     raise RuntimeError("Other values were restored than were saved.")
             return speed
 
-        saves = interleave(
-            {
-                "ours": lambda: _speed(shutil.rmtree, ours, lambda: trained.save(ours)),
-                "plain": lambda: _speed(shutil.rmtree, plain, write),
-            },
-            rounds,
-        )
-        rows = [Row("Save 512 MB", saves["ours"], "GB/s", "one file, write and fsync", saves["plain"])]
+        timers = {
+            SAVE: lambda: _speed(shutil.rmtree, ours, lambda: trained.save(ours)),
+            WRITE: lambda: _speed(shutil.rmtree, plain, write),
+        }
         for source, prepare in {"disk": _evict, "the page cache": lambda _: None}.items():
-            reads = interleave(
-                {
-                    "at the start": lambda p=prepare: restore_at_start(p),
-                    "after training": lambda p=prepare: _speed(p, ours, lambda: trained.restore(ours)),
-                    "plain": lambda p=prepare: _speed(p, plain, read),
-                },
-                rounds,
-            )
-            theirs = reads.pop("plain")
-            rows += [
-                Row(f"Restore from {source}, {when}", speed, "GB/s", "one file, read", theirs)
-                for when, speed in reads.items()
+            timers |= {
+                f"Restore from {source}, at the start": lambda p=prepare: restore_at_start(p),
+                f"Restore from {source}, after training": lambda p=prepare: _speed(
+                    p, ours, lambda: trained.restore(ours)
+                ),
+                source: lambda p=prepare: _speed(p, plain, read),
+            }
+        yield timers
+
+
+def run(rounds: int = 9) -> list[Row]:
+    with turns() as timers, turns_at_release("benchmarks.checkpoint") as released:
+
+        def compare(cases: list[str], plain: str, peer: str) -> list[Row]:
+            old = {f"{case}, released": functools.partial(released, case) for case in cases}
+            speeds = interleave({name: timers[name] for name in [*cases, plain]} | old, rounds)
+            return [
+                Row(case, speeds[case], "GB/s", label, speeds[name])
+                for case in cases
+                for label, name in ((peer, plain), (RELEASED, f"{case}, released"))
             ]
+
+        rows = compare([SAVE], WRITE, "one file, write and fsync")
+        for source in ("disk", "the page cache"):
+            cases = [f"Restore from {source}, {when}" for when in ("at the start", "after training")]
+            rows += compare(cases, source, "one file, read")
         return rows
 
 

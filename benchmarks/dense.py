@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from benchmarks import revisions
 from benchmarks.dense_worker import BATCH
 from benchmarks.harness import Row, interleave
 from benchmarks.report import table
@@ -38,6 +39,9 @@ CONTESTANTS = {
     OUR_SUM: ("splitstep sum", 2, 0),
     GLOO_SUM: ("gloo sum", 2, 0),
 }
+# The release runs those of ours that it has, under the names that this gives.
+AT_RELEASE = {name: f"{name}, released" for name, (mode, *_) in CONTESTANTS.items() if mode == "splitstep"}
+CONTESTANTS |= {old: (*CONTESTANTS[name], True) for name, old in AT_RELEASE.items()}
 COMPARISONS = [
     ("one device", "jitted loop"),
     ("one device", "PyTorch, defaults"),
@@ -48,6 +52,7 @@ COMPARISONS = [
     ("Servers, 2 trainers and 2 servers", "PyTorch DDP on Gloo, defaults"),
     ("Servers, 2 trainers and 2 servers", "PyTorch DDP on Gloo, tuned"),
     ("a PyTorch model, tuned, 2 trainers", "PyTorch DDP on Gloo, tuned"),
+    *AT_RELEASE.items(),
 ]
 
 
@@ -77,7 +82,7 @@ class Contestant:
 
 
 @contextlib.contextmanager
-def started(mode: str, trainers: int, servers: int) -> Iterator[Contestant]:
+def started(mode: str, trainers: int, servers: int, released: bool = False) -> Iterator[Contestant]:
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"{folder}/control")
         listener.listen()
@@ -90,6 +95,10 @@ def started(mode: str, trainers: int, servers: int) -> Iterator[Contestant]:
                 ["-m", "splitstep", "run", f"--trainers={trainers}", f"--servers={servers}", *commands[0]]
             ]
         environ = {**os.environ, "JAX_PLATFORMS": "cpu", "GLOO_SOCKET_IFNAME": "lo"}
+        environ |= revisions.environment() if released else {}
+        environ["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [environ.get("PYTHONPATH"), str(revisions.ROOT)])
+        )
         with open(f"{folder}/log", "w+") as log:
             processes = [
                 subprocess.Popen([sys.executable, *command], env=environ, stdout=log, stderr=log)
@@ -121,11 +130,14 @@ def run(quick: bool = False, only: list[str] | None = None) -> list[Row]:
             name: functools.partial(each.examples_per_second, steps) for name, each in contestants.items()
         }
         speeds = interleave(timers, rounds)
+        for contestant in contestants.values():  # So that they end side by side.
+            contestant.dismiss()
     for name, contestant in contestants.items():
         if name not in (OUR_SUM, GLOO_SUM) and not contestant.losses[-1] < contestant.losses[0]:
             raise RuntimeError(f"The loss of {name} did not fall: {contestant.losses}.")
+    labels = dict.fromkeys(AT_RELEASE.values(), revisions.RELEASED)
     rows = [
-        Row(f"dense, {ours}", speeds[ours], "examples/s", theirs, speeds[theirs])
+        Row(f"dense, {ours}", speeds[ours], "examples/s", labels.get(theirs, theirs), speeds[theirs])
         for ours, theirs in COMPARISONS
         if ours in speeds and theirs in speeds
     ]

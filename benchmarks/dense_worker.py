@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.revisions import check_import
+
 WIDTHS = (784, 1024, 1024, 10)
 BATCH = 512
 LEARNING_RATE = 1e-3
@@ -178,6 +180,7 @@ def main(mode: str, folder: str, port: int, trainers: int, index: int) -> None:
         import splitstep as ss
 
         index = ss.job().index
+    check_import()
     if mode.endswith("sum"):
         system = with_only_the_sum(folder, trainers, index, ours)
     elif mode == "splitstep":

@@ -1,8 +1,9 @@
-"""The cost of a `pmap` call on four CPU devices, against `jax.pmap`."""
+"""The cost of a `pmap` call on four CPU devices, against `jax.pmap` and the release."""
 
 import argparse
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 import splitstep as ss
 from benchmarks.harness import Row, interleave, seconds_per_call
 from benchmarks.report import table
+from benchmarks.revisions import RELEASED, turns_at_release
 from splitstep.testing import assert_close
 
 DEVICES = 4
@@ -20,28 +22,37 @@ def add_up(arrays: list[jax.Array]) -> jax.Array:
     return jax.lax.psum(sum(arrays), "replicas")
 
 
-def call_seconds(mapped: Callable[..., Any], arrays: list[Any], at_least: float) -> float:
-    return seconds_per_call(lambda: mapped(arrays).block_until_ready(), at_least)
+def call_milliseconds(mapped: Callable[..., Any], arrays: list[Any], at_least: float) -> float:
+    return 1e3 * seconds_per_call(lambda: mapped(arrays).block_until_ready(), at_least)
 
 
-def run(quick: bool = False) -> list[Row]:
+@contextlib.contextmanager
+def turns(quick: bool, pmap: Callable[..., Any] = ss.pmap) -> Iterator[dict[str, Callable[[], float]]]:
+    """For each case, a timer of one call in milliseconds. Each has been compiled and checked."""
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", DEVICES)
-    contestants = {"ours": ss.pmap(add_up, "replicas"), "theirs": jax.pmap(add_up, "replicas")}
+    mapped, timers = pmap(add_up, "replicas"), {}
     spread = jax.sharding.NamedSharding(jax.sharding.Mesh(jax.devices(), "replicas"), jax.P("replicas"))
-    rows = []
     for count in (200 if quick else 2000, 1):
         on_host = list(np.random.default_rng(0).integers(9, size=(count, DEVICES, 8)).astype(np.float32))
         for place, arrays in (("NumPy", on_host), ("device", jax.device_put(on_host, spread))):
-            for mapped in contestants.values():
-                assert_close(mapped(arrays)[0], np.sum(on_host, axis=(0, 1)))
-            timers = {
-                name: functools.partial(call_seconds, mapped, arrays, 0.05 if quick else 0.2)
-                for name, mapped in contestants.items()
-            }
-            seconds = interleave(timers, rounds=3 if quick else 7)
+            assert_close(mapped(arrays)[0], np.sum(on_host, axis=(0, 1)))
             case = f"pmap call, {count:,} {place} array{'s' * (count > 1)}"
-            rows.append(Row(case, seconds["ours"] * 1e3, "ms", "jax.pmap", seconds["theirs"] * 1e3, True))
+            timers[case] = functools.partial(call_milliseconds, mapped, arrays, 0.05 if quick else 0.1)
+    yield timers
+
+
+def run(quick: bool = False) -> list[Row]:
+    rows = []
+    with (
+        turns(quick) as ours,
+        turns(quick, jax.pmap) as theirs,
+        turns_at_release("benchmarks.pmap", quick) as released,
+    ):
+        for case in ours:
+            peers = {"jax.pmap": theirs[case], RELEASED: functools.partial(released, case)}
+            ms = interleave({"ours": ours[case], **peers}, rounds=3 if quick else 15)
+            rows += [Row(case, ms["ours"], "ms", peer, ms[peer], lower_is_better=True) for peer in peers]
     return rows
 
 

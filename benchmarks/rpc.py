@@ -1,4 +1,4 @@
-"""splitstep.rpc beside torch.distributed.rpc: `python -m benchmarks.rpc [--quick]`.
+"""splitstep.rpc beside torch.distributed.rpc and the release: `python -m benchmarks.rpc [--quick]`.
 
 Each contestant is a pair of processes. It is frozen outside its turns, since an idle pair of PyTorch's polls
 shared memory on two cores.
@@ -15,8 +15,10 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 
+from benchmarks import revisions
 from benchmarks.harness import Row, interleave
 from benchmarks.report import table
+from benchmarks.revisions import RELEASED
 
 Pair = list[subprocess.Popen[str]]
 
@@ -31,20 +33,47 @@ PAIRS = {
     "raw socket": ("socket", {}),
 }
 
-# Title, measure, unit, our pair, the peers.
-CASES = [
-    ("Empty call, median", "empty", "µs", "ours", ["PyTorch", "raw socket"]),
-    ("4 KiB echo, median", "small", "µs", "ours", ["PyTorch"]),
-    ("Pipelined calls", "pipelined", "calls/s", "ours", ["PyTorch"]),
-    ("remote + to_here, median", "remote", "µs", "ours", ["PyTorch"]),
-    ("1 MiB echo, one host", "1MiB", "GB/s", "ours", ["PyTorch", "PyTorch with huge pages"]),
-    ("4 KiB tensor echo, median", "small", "µs", "ours with tensors", ["PyTorch"]),
-    ("1 MiB tensor echo, one host", "1MiB", "GB/s", "ours with tensors", ["PyTorch"]),
-    ("64 MiB echo, one host", "64MiB", "GB/s", "ours", ["PyTorch", "PyTorch with huge pages"]),
-    ("1 MiB echo, TCP", "1MiB", "GB/s", "ours on TCP", ["PyTorch on TCP"]),
-    ("64 MiB echo, TCP", "64MiB", "GB/s", "ours on TCP", ["PyTorch on TCP"]),
-    ("An RRef and 12 arrays (2 MiB) each way, one host", "step", "µs", "ours", ["PyTorch"]),
-    ("An RRef and 12 arrays (2 MiB) each way, TCP", "step", "µs", "ours on TCP", ["PyTorch on TCP"]),
+# The release runs these pairs too, under the names that this gives.
+AT_RELEASE = {"ours": RELEASED, "ours on TCP": f"{RELEASED} on TCP"}
+
+# The measure, its unit, and the cases that take turns together, each with its title, our pair and the peers.
+HEATS = [
+    ("empty", "µs", [("Empty call, median", "ours", ["PyTorch", "raw socket"])]),
+    (
+        "small",
+        "µs",
+        [
+            ("4 KiB echo, median", "ours", ["PyTorch"]),
+            ("4 KiB tensor echo, median", "ours with tensors", ["PyTorch"]),
+        ],
+    ),
+    ("pipelined", "calls/s", [("Pipelined calls", "ours", ["PyTorch"])]),
+    ("remote", "µs", [("remote + to_here, median", "ours", ["PyTorch"])]),
+    (
+        "1MiB",
+        "GB/s",
+        [
+            ("1 MiB echo, one host", "ours", ["PyTorch", "PyTorch with huge pages"]),
+            ("1 MiB tensor echo, one host", "ours with tensors", ["PyTorch"]),
+            ("1 MiB echo, TCP", "ours on TCP", ["PyTorch on TCP"]),
+        ],
+    ),
+    (
+        "64MiB",
+        "GB/s",
+        [
+            ("64 MiB echo, one host", "ours", ["PyTorch", "PyTorch with huge pages"]),
+            ("64 MiB echo, TCP", "ours on TCP", ["PyTorch on TCP"]),
+        ],
+    ),
+    (
+        "step",
+        "µs",
+        [
+            ("An RRef and 12 arrays (2 MiB) each way, one host", "ours", ["PyTorch"]),
+            ("An RRef and 12 arrays (2 MiB) each way, TCP", "ours on TCP", ["PyTorch on TCP"]),
+        ],
+    ),
 ]
 
 
@@ -88,12 +117,24 @@ def run(quick: bool = False) -> list[Row]:
     rows = []
     with contextlib.ExitStack() as stack:
         pairs = {name: stack.enter_context(start_pair(*pair)) for name, pair in PAIRS.items()}
+        for name, old in AT_RELEASE.items():
+            library, settings = PAIRS[name]
+            pairs[old] = stack.enter_context(start_pair(library, settings | revisions.environment()))
         for pair in pairs.values():
             ask(pair, "empty", 0.05)
-        for title, measure, unit, ours, peers in CASES:
-            turns = {name: functools.partial(ask, pairs[name], measure, seconds) for name in [ours, *peers]}
+        for measure, unit, cases in HEATS:
+            compared = [
+                (title, ours, peer)
+                for title, ours, peers in cases
+                for peer in filter(None, [*peers, AT_RELEASE.get(ours)])
+            ]
+            names = [name for _, *both in compared for name in both]
+            turns = {name: functools.partial(ask, pairs[name], measure, seconds) for name in names}
             figures = interleave(turns, rounds)
-            rows += [Row(title, figures[ours], unit, peer, figures[peer], unit == "µs") for peer in peers]
+            rows += [
+                Row(title, figures[ours], unit, peer, figures[peer], unit == "µs")
+                for title, ours, peer in compared
+            ]
     return rows
 
 

@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from benchmarks.revisions import check_import
+
 PIPELINE_DEPTH = 1000
 STEP_BYTES = [1 << 20, 1 << 19, *[1 << 17] * 4, *[1 << 10] * 6]
 
@@ -100,6 +102,7 @@ def join_raw(rank: int, path: str) -> Callable[[str, float], float]:
 if __name__ == "__main__":
     library, rank, path = sys.argv[1], int(sys.argv[2]), sys.argv[3]
     figure = join_raw(rank, path) if library == "socket" else join(library, rank, path)
+    check_import()
     for line in sys.stdin:
         name, seconds = line.split()
         print(figure(name, float(seconds)), flush=True)

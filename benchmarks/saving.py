@@ -27,7 +27,7 @@ ROW_BYTES = 2 * 4 * workload.WIDTH  # With Adagrad's sum.
 
 
 def run() -> list[Row]:
-    old = _in_process(workload.ROWS, PYTHONPATH=str(revisions.installed(revisions.RELEASE)))
+    old = _in_process(workload.ROWS, **revisions.environment())
     full = _in_process(workload.ROWS, "background")
     small, large = (_in_process(times * workload.ROWS, "background", "incremental") for times in (1, 10))
     table, changed = workload.ROWS * ROW_BYTES / 1e6, "the changed rows and their state"
@@ -64,6 +64,7 @@ def measure(folder: str, rows: int, ways: list[str]) -> dict[str, float]:
         after_step(manager)
         pauses.append(1e3 * (time.perf_counter() - start))
 
+    revisions.check_import()
     pauses: list[float] = []
     if ways:
         from splitstep._engine.checkpoints import CheckpointManager

@@ -5,8 +5,9 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from benchmarks import revisions
 from benchmarks.ctr.race import Contestant
-from benchmarks.revisions import ROOT, installed
+from benchmarks.revisions import ROOT
 
 TENSORFLOW_PYTHON = ROOT / ".venv-tensorflow/bin/python"
 TORCHREC_FOLDER = ROOT / ".venv-torchrec"
@@ -68,10 +69,9 @@ def _on_fbgemm(label: str, library: str) -> Contestant:
     return replace(_script(label, "with_fbgemm", library), imports=[TORCHREC_FOLDER])
 
 
-def _at(revision: str, contestant: Contestant) -> Contestant:
-    folder = installed(revision)
-    commands = [[*command, "--package", str(folder)] for command in contestant.commands]
-    return replace(contestant, label=f"splitstep at {revision}", commands=commands, imports=[folder])
+def at(revision: str, contestant: Contestant) -> Contestant:
+    environment = {**contestant.environment, **revisions.environment(revision)}
+    return replace(contestant, label=f"splitstep at {revision}", environment=environment)
 
 
 def choose(names: Iterable[str]) -> dict[str, Contestant]:
@@ -86,7 +86,7 @@ def choose(names: Iterable[str]) -> dict[str, Contestant]:
         if name in needs and not needs[name].exists():
             print(f"Leaving {name} out: `make bench` has not made {needs[name]}.", file=sys.stderr)
         else:
-            chosen[name] = _at(revision, known[plain]) if revision else known[plain]
+            chosen[name] = at(revision, known[plain]) if revision else known[plain]
     return chosen
 
 

@@ -78,7 +78,7 @@ class _Runner:
     def start(self) -> None:
         contestant, address = self._contestant, str(self._scratch / "turns")
         environment = {**os.environ, **_STAY_ON_LOOPBACK, **contestant.environment, SOCKET_VARIABLE: address}
-        folders = [*map(str, contestant.imports), str(ROOT), os.getenv("PYTHONPATH")]
+        folders = [*map(str, contestant.imports), str(ROOT), environment.get("PYTHONPATH")]
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
         with socket.create_server(address, family=socket.AF_UNIX) as listener:
             launched = time.perf_counter()

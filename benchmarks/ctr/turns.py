@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from benchmarks.ctr.workload import EXAMPLES
+from benchmarks.revisions import check_import
 
 SOCKET_VARIABLE = "CTR_SOCKET"
 
@@ -19,6 +20,7 @@ def take_turns(train: Callable[[int], float]) -> None:
             loss = train(steps)
             print(f"loss {loss:.4f}, {steps * EXAMPLES / (time.perf_counter() - start):,.0f} examples/s")
         return
+    check_import()
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(os.environ[SOCKET_VARIABLE])
         for line in connection.makefile():

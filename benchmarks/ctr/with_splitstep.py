@@ -3,7 +3,6 @@
 import argparse
 import itertools
 from functools import partial
-from pathlib import Path
 
 import optax
 
@@ -19,11 +18,8 @@ def main():
     parser.add_argument("--keyed", choices=["stored", "new"], help="with a random 64-bit key for each row")
     parser.add_argument("--asynchronous", action="store_true")
     parser.add_argument("--adam", choices=["exact", "lazy"], help="in place of Adagrad")
-    parser.add_argument("--package", type=Path, help="the folder that splitstep must be imported from")
     parser.add_argument("--fit", action="store_true", help="call fit instead of step")
     options = parser.parse_args()
-    if options.package and not Path(ss.__file__).is_relative_to(options.package):
-        parser.error(f"splitstep was imported from {ss.__file__}")
 
     rows = options.rows // options.tables
     batches = workload.batches(ss.job().index, rows, bool(options.keyed))
