@@ -1,6 +1,20 @@
 """Write the training step for one device; splitstep splits it over devices, hosts and servers.
 
 Names load on first use, so that `splitstep.rpc` and the launcher start without JAX.
+
+| Module | Its job |
+|---|---|
+| `_cli/`, `_launch/` | The command line; starting and watching a job |
+| `_load`, `_reader` | `load` and `Reader`: a checkpoint's arrays, with no job running |
+| `_jax/`, `torch/` | The front ends for JAX and PyTorch |
+| `_engine/` | A trainer's step loop, and when it saves |
+| `_shard/`, `_tables/` | Shards and servers; their rows in host memory |
+| `_cluster/` | The coordinator, and typed calls between a job's processes |
+| `_checkpoint/` | The checkpoint format |
+| `_spec/` | Plain data: models, layouts, row programs and messages |
+| `rpc/` | Calls, futures, RRefs and backends |
+| `testing/` | `assert_close` and its settings |
+| `_cores` | How many cores a process may use |
 """
 
 import importlib

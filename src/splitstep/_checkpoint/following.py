@@ -34,7 +34,7 @@ class Follower:
         self.current = self._newest(None, verify=False)
 
     def refresh(self) -> bool:
-        """Returns whether it moved. After an error it stays where it was."""
+        """Moves to the newest checkpoint, and returns whether it moved. After an error it stays put."""
         with self._lock:
             before = self.current
             self.current = self._newest(None if before is self._damaged else before, verify=True)

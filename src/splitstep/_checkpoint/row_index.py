@@ -30,7 +30,10 @@ class RowIndex:
     def __init__(
         self, entry: Entry, layers: Sequence[StoredRows], ids_of: Callable[[int], NDArray], room: int
     ) -> None:
-        """`layers` has each stripe's newest first. `ids_of` reads all the ids of the layer with a number."""
+        """Indexes the layers of each stripe.
+
+        `layers` has each stripe's newest first. `ids_of` reads all the ids of the layer with a number.
+        """
         self._entry, self._absent = entry, len(layers)
         changes = [number for number, layer in enumerate(layers) if layer.incremental and layer.rows]
         held = changes[: np.cumsum([layers[number].rows for number in changes]).searchsorted(room, "right")]

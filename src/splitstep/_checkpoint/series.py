@@ -102,7 +102,7 @@ class RollBack:
         return len(self._later)
 
     def _hold(self, folder: Location) -> list[Location]:
-        """Copies a folder's manifest to the target, and marks its arrays to be left alone."""
+        """Copies a folder's manifest to where it is set aside, and marks its arrays to be left alone."""
         (self.target / folder.name).make_folder()
         if (folder / FILE_NAME).is_file():
             (self.target / folder.name / FILE_NAME).write((folder / FILE_NAME).read(MAX_BYTES))

@@ -40,7 +40,7 @@ class Barrier:
         return chosen, [value if op == chosen else None for op, value in arrivals]
 
     def open(self, chosen: CollectiveOp) -> None:
-        """Lets all the trainers go."""
+        """Releases all the trainers from the barrier, once the chosen op has been carried out."""
         self._arrivals.clear()
         if not (chosen.urgent or chosen.inner):
             self._steps.clear()  # All stand at the same place in the script, so none is ahead.

@@ -129,7 +129,10 @@ def _attributes(names: Iterable[str]) -> list[str]:
 
 
 def _with_values(mapping: Mapping[Any, Any], values: list[Any]) -> Mapping[Any, Any]:
-    """A copy of any other kind of mapping could share its storage, so it becomes a dict."""
+    """Return a mapping with the same keys and new values.
+
+    A copy of anything but a dict or a `UserDict` could share its storage, so it becomes a dict.
+    """
     result = copy.copy(mapping) if isinstance(mapping, dict | UserDict) else {}
     for key, value in zip(mapping, values, strict=True):
         result[key] = value
@@ -137,7 +140,10 @@ def _with_values(mapping: Mapping[Any, Any], values: list[Any]) -> Mapping[Any, 
 
 
 def _with_fields(instance: Any, names: list[str], values: list[Any]) -> Any:
-    """`dataclasses.replace` would run `__post_init__` on values that have been through it."""
+    """Return a copy of a dataclass with new values in its fields.
+
+    `dataclasses.replace` would run `__post_init__` on values that have been through it.
+    """
     result = copy.copy(instance)
     for name, value in zip(names, values, strict=True):
         object.__setattr__(result, name, value)

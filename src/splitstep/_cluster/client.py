@@ -167,7 +167,10 @@ class CoordinatorClient:
 
     @property
     def _stage_timeout(self) -> float | None:
-        """A stage's timeout outlasts a call's, so that a late server is named and not its caller."""
+        """The time that one stage of an op may take.
+
+        A stage's timeout outlasts a call's, so that a late server is named and not its caller.
+        """
         return self.timeout and self.timeout + 2 * GRACE_SECONDS
 
     def _replayed(self, op: CollectiveOp) -> tuple[int | None, FinishedCall | None]:
@@ -185,7 +188,7 @@ class CoordinatorClient:
     def _persist(
         self, timeout: float | None, method: Callable[..., Future[Answer]], *args: Any
     ) -> CollectiveResult:
-        """Asks again whenever the view changes."""
+        """Makes a request of the coordinator, and makes it again whenever the view changes."""
         while True:
             try:
                 answer = self._ask(timeout, method, *args)

@@ -49,7 +49,10 @@ class CommitLog:
         self._found_unequal_state = False
 
     def restart_from(self, start: StartingPoint) -> None:
-        """Versions go on counting, so that no message from before is taken for a new one."""
+        """Takes the step count, the state and the tables of a model that is new or restored.
+
+        Versions go on counting, so that no message from before is taken for a new one.
+        """
         self._step_count, self._start, self._tables = start.step_count, start.state, start.tables
         self._changed = {}
 
@@ -60,7 +63,7 @@ class CommitLog:
         return bool(self.policy.servers) and report.update.key not in self._rules
 
     def commit(self, reports: Sequence[StepReport]) -> tuple[Commit, StepSummary]:
-        """The commit point. `reports` are in trainer order, and the first one's update is run."""
+        """Makes the next commit from `reports`, which are in trainer order. The first one's update is run."""
         first, total = reports[0], math.fsum([report.weight for report in reports])
         shares = [report.weight / total for report in reports]
         scales = [1.0] * len(reports) if self.policy.sums else shares
@@ -86,7 +89,7 @@ class CommitLog:
         return Committed(self._version, self._step_count, self._changed, self._tables, summary, pending)
 
     def whole_head(self) -> Committed:
-        """The head with all of the state, for a trainer that has seen none of it."""
+        """Returns where the model stands, with all of its state, for a trainer that has seen none of it."""
         state = {**dict(enumerate(self._start)), **self._changed}
         return Committed(self._version, self._step_count, state, self._tables)
 
@@ -110,7 +113,7 @@ class CommitLog:
         return state
 
     def _unequal_state(self, reports: Sequence[StepReport]) -> int | None:
-        """Once: an array of integers with no rule, of which all values but the first trainer's are lost."""
+        """Finds, only once, integer state that differs between trainers and has no rule to combine it."""
         if self._found_unequal_state or len(reports) == 1:
             return None
         for number, first in reports[0].state.items():
@@ -123,7 +126,7 @@ class CommitLog:
         return None
 
     def _began_alike(self, reports: Sequence[StepReport]) -> bool:
-        """True once: when the last trainer's first batch turns out to be the same as all the others'."""
+        """Whether these reports are the first to show that all the trainers began with the same batch."""
         new = [report.first_batch for report in reports if report.first_batch is not None]
         self._first_batches += new
         return (

@@ -133,7 +133,7 @@ class Coordinator:
             return answer
 
     def poll(self, request: RequestId) -> Future[Answer]:
-        """Answers as for an asynchronous step, without counting one."""
+        """Answers with where an asynchronous model stands, once the trainer is within its staleness bound."""
         with self._transaction:
             answer, new = self._admit(request)
             if new and request.model is not None:
@@ -252,11 +252,11 @@ class Coordinator:
             return self._models[model].log.whole_head()
 
     def peek(self) -> ClusterView:
-        """The servers as they are now, settled or not."""
+        """Returns the present view of the servers, even while one is still copying its shards."""
         return self.members.view
 
     def copied(self, address: str) -> None:
-        """Has a new server hold the shards that it has copied."""
+        """Takes note that a new server has copied its shards, and puts it in the view."""
         with self._transaction:
             if address not in self.members.lost:
                 self.members.copied(address)
@@ -401,7 +401,7 @@ class Coordinator:
             self._view_changed()
 
     def _view_changed(self) -> None:
-        """Breaks off all that is not committed."""
+        """Breaks off all that is not committed, after a process has left or entered the job."""
         self._replacements.restart_waits()
         for rank, (answer, _) in self._arrived.items():
             self._barrier.withdraw(rank)

@@ -103,7 +103,7 @@ class Journal:
             self.upcoming = None
 
     def forget(self, site: int | None, op: CollectiveOp) -> bool:
-        """Takes a call out of the prologue, and says whether it was there."""
+        """Removes a call from those that a replacement would replay first, and says whether it was there."""
         before, self.prologue = self.prologue, [entry for entry in self.prologue if entry[:2] != (site, op)]
         return len(before) != len(self.prologue)
 

@@ -24,9 +24,10 @@ class ClusterView:
         return [address for address in places if address is not None]
 
     def placements(self, shards: int) -> list[tuple[int, str]]:
-        """Each copy's shard and server. Those that are read come first, since trainers wait for them.
+        """Returns the shard and the server's address for each copy of each shard.
 
-        A small model has fewer shards than the job has servers.
+        Those that are read come first, since trainers wait for them. A small model has fewer shards than the
+        job has servers.
         """
         holders = list(map(self.holders, range(shards)))
         return [

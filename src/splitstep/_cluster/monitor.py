@@ -12,7 +12,10 @@ class Monitor(threading.Condition):
         self.failure: BaseException | None = None
 
     def fail(self, error: BaseException) -> None:
-        """Never waits for the lock, whose holder may be waiting for the very process that has failed."""
+        """Ends every wait, present or future, with `error`.
+
+        Never waits for the lock, whose holder may be waiting for the very process that has failed.
+        """
         self.failure = self.failure or error
         if self.acquire(blocking=False):
             self.notify_all()

@@ -47,7 +47,7 @@ class Reductions:
         return stage.totals, [np.asarray(functools.reduce(getattr(np, name), parts)) for name, parts in pairs]
 
     def absent(self, partials: Partials) -> list[int]:
-        """The shards that have not posted for the same stage."""
+        """Returns the shards that have yet to post their part of the reduction that `partials` belong to."""
         posted = self._stages.get((partials.version, partials.stage), _Stage()).posted
         return [shard for shard in range(partials.shards) if shard not in posted]
 

@@ -21,7 +21,7 @@ def name_at(address: str) -> str:
 
 @dataclass(frozen=True)
 class Settings:
-    """The defaults describe plain `python`: one trainer and no sockets."""
+    """A process's place in its job. The defaults describe plain `python`: one trainer and no sockets."""
 
     role: str = "trainer"  # Or "server", or COORDINATOR.
     index: int = 0

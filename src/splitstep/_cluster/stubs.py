@@ -31,7 +31,7 @@ class Stub(Generic[S]):
     def call(
         self, timeout: float | None, method: Callable[Concatenate[S, P], R], /, *args: P.args, **_: P.kwargs
     ) -> R:
-        """Calls and waits."""
+        """Calls a method of the service, and waits for its result."""
         if self._local is not None:
             return method(self._local, *args, **_)
         try:
@@ -100,7 +100,7 @@ class Stub(Generic[S]):
         return Request(self._key, method, args, context.settings.address, epoch)
 
     def _late(self, method: Callable[..., Any], timeout: float | None) -> JobError:
-        """A server that is late counts as lost, if its shards have other copies."""
+        """Returns the error for an overdue call. A late server counts as lost, if its shards have copies."""
         if self._context.settings.copies > 1 and self.process != COORDINATOR:
             return ViewChanged(lost=self.process)
         return late([name_at(self.process)], method.__name__, timeout)

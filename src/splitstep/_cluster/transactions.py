@@ -9,7 +9,10 @@ from typing import Any
 
 
 class Transactions:
-    """A context manager. No message is sent under the lock, so none can block it or come back into it."""
+    """A context manager that locks a state machine, and holds back its messages meanwhile.
+
+    No message is sent under the lock, so none can block it or come back into it.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -28,7 +31,7 @@ class Transactions:
         self._effects.append(effect)
 
     def settle(self, answer: Future[Any], value: Any) -> None:
-        """Gives a future its value afterwards. The first value stands."""
+        """Gives a future its value once the lock is released. The first value stands."""
         self._effects.append(partial(_settle, answer, value))
 
 

@@ -47,7 +47,7 @@ class Transport(Protocol):
     """Calls other processes. A lost one is a `JobError` that names it, and a late one a `NoAnswerError`."""
 
     def call(self, process: str, request: Request, timeout: float | None) -> Any:
-        """Calls and waits."""
+        """Has another process serve `request`, and waits for the result."""
 
     def send(self, process: str, request: Request, timeout: float | None) -> Callable[[], Any]:
         """Starts a call, and returns what waits for it. The arguments' memory may be reused at once."""

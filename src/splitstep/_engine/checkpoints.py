@@ -71,7 +71,7 @@ class Checkpoint:
                 raise TypeError(f"{name} must be True or False, not {value!r}.")
 
     def _describe(self) -> str:
-        """What all the trainers must agree on."""
+        """Returns the checkpoint settings, on which all the trainers must agree."""
         ways = ", in the background" * self.background + ", incremental" * self.incremental
         return f"{locate(self.path)}, every {self.every}{ways}"
 
@@ -125,7 +125,7 @@ class CheckpointManager:
         self._due_from = series.due_from, monotonic()
 
     def mark(self, restored: bool = False) -> Mark:
-        """What a replacement must know of the op that has just been performed."""
+        """Returns the journal's record of the op just performed, which a replacement would need."""
         series = SeriesPosition(self.seed, self._due_from[0], self._abandon_after)
         return Mark(
             self._engine.number, self._engine.position(self.committed_extra) if restored else None, series
@@ -141,7 +141,7 @@ class CheckpointManager:
             self._series.close()
 
     def copy_extra(self, always: bool = False) -> dict[str, Any]:
-        """`extra` as a save would keep it. Unless `always`, only a Trainer that may need it pays for that."""
+        """Copies the user's `extra` as a save would keep it: if `always`, or if this Trainer may need it."""
         if not (self._series or self._replaceable or always):
             return self.committed_extra
         return {} if self.extra == {} else copy_extra(self.extra, self._client.rank)
@@ -244,7 +244,7 @@ class CheckpointManager:
                 self._restore(_one_path(kind, paths))
 
     def _forget_saves_after_loss(self) -> None:
-        """After a loss, which may have broken off a save: the next is made in full, and is not left out."""
+        """Makes the next save a full one that is never skipped, if a lost process may have broken one off."""
         if self._epoch == (epoch := self._engine.context.recovery.view.epoch):
             return
         self._epoch, self._saved_version = epoch, -1

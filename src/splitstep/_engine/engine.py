@@ -78,7 +78,10 @@ class Engine:
         options: Options,
         facts: Mapping[str, str],
     ) -> None:
-        """`state` is by path. `facts` are the front end's own settings, on which all trainers must agree."""
+        """Starts, restores or takes over the model, together with the other trainers.
+
+        `state` is by path. `facts` are the front end's own settings, on which all trainers must agree.
+        """
         context.check()
         self.context, self.model, self.frontend, self.options = context, model, frontend, options
         if context.recovery.enabled and not isinstance(options.strategy, Servers):
@@ -150,7 +153,7 @@ class Engine:
         self.frontend.attach(self, position.frontend)
 
     def position(self, extra: dict[str, Any], steps_ahead: int = 0) -> Position:
-        """What a replacement would go on from."""
+        """Returns where this trainer's script stands, from which a replacement would go on."""
         callback = self.callback.position if self.callback else None
         own_steps, frontend = self.own_steps + steps_ahead, self.frontend
         return Position(extra, own_steps, frontend.position(), callback, frontend.repeats)
@@ -278,7 +281,7 @@ class Engine:
             self._adopt(self.context.coordinator.call(self.client.timeout, Coordinator.status, self.number))
 
     def begin(self, step_count: int, own_steps: int, state: list[NDArray], tables: frozenset[int]) -> None:
-        """Goes on from values that the shards have just been given. All trainers call it together."""
+        """Has training start from the shards' new or restored values. All trainers call it together."""
         self.step_count, self.own_steps = step_count, step_count if self.synchronous else own_steps
         self.state, self.tables = state, tables
         strategy = self.options.strategy

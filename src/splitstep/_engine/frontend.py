@@ -40,7 +40,7 @@ class CheckpointHooks(Protocol):
 
     @property
     def repeats(self) -> int:
-        """How many commits, up to that of `position`, a replacement's script would come to again."""
+        """How many commits that have been made a replacement's script would come to a second time."""
         return 0
 
     def trainer_data(self) -> dict[str, Any]:
@@ -48,15 +48,21 @@ class CheckpointHooks(Protocol):
         return {}
 
     def position(self) -> Any:
-        """Plain data that goes with each report, if this trainer can be replaced."""
+        """The front end's place in training, as plain data that each report carries for a replacement."""
         return None
 
     def attach(self, engine: "Engine", position: Any) -> None:
-        """In a replacement, stands for the start values. `position` is that of the last committed report."""
+        """Takes up a lost trainer's work in its replacement.
+
+        It is called in place of `start`. `position` is that of the last committed report.
+        """
         return
 
     def snapshot(self, engine: "Engine") -> FrontendState:
-        """Called on the one trainer that writes a save, before the engine's state is read."""
+        """Returns the front end's own state for a save.
+
+        It is called on the one trainer that writes a save, before the engine's state is read.
+        """
         return FrontendState()
 
     def expects(self, saved: CheckpointReader) -> Sequence[tuple[str, str, tuple[int, ...], Any]]:
@@ -68,11 +74,11 @@ class CheckpointHooks(Protocol):
         return
 
     def warm_arrays(self) -> Mapping[Name, NDArray]:
-        """Further start values, for a warm start to overwrite."""
+        """Returns the start values that the front end keeps itself, for a warm start to overwrite."""
         return {}
 
     def warm_started(self, arrays: Mapping[Name, NDArray]) -> None:
-        """Takes back what `warm_arrays` gave."""
+        """Adopts the front end's own start values, once a warm start has overwritten them."""
         return
 
     def restart_optimizer(self, shards: "ShardGroup", numbers: Sequence[int]) -> None:
@@ -107,13 +113,13 @@ class Frontend(CheckpointHooks, Protocol):
         """
 
     def follow(self, engine: "Engine", committed: Committed | None) -> None:
-        """Hears of a commit, joined or not, or with `None` of start values or restored ones."""
+        """Hears of each commit, even while this trainer has joined. `None` means new or restored values."""
 
     def flush(self, engine: "Engine") -> None:
         """Hears that this trainer is about to wait for the others, in `join` or `close`."""
 
     def rejoin(self, engine: "Engine") -> None:
-        """Hears that the wait is over. The other trainers that it is over for hear so too."""
+        """Hears that the wait in `join` or `close` is over, as do the other trainers that waited."""
 
     def attend(self, engine: "Engine", op: CollectiveOp) -> bool:
         """Takes part in an op that other trainers asked for, if it is the front end's own, and says so."""

@@ -149,8 +149,11 @@ class GeoSGD:
 
 
 def _with_stamps(model: ModelSpec) -> ModelSpec:
-    """The model as the servers hold it. In place of the optimizer's state they keep a clock of their commits,
-    and for each param the time at which each of its rows last changed."""
+    """The model as the servers hold it.
+
+    In place of the optimizer's state they keep a clock of their commits, and for each param the time at
+    which each of its rows last changed.
+    """
     stamps = [ArraySpec(f"{array.path} changed", array.shape[:1], _STAMP) for array in model.params]
     homes = [Home(param, param in model.divisible) for param in range(len(stamps))]
     clock = ArraySpec("clock", (), _STAMP)

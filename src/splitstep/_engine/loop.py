@@ -23,7 +23,7 @@ _CALLBACK_ENDS = CollectiveOp("the end of fit's callback", reduce=any)
 
 
 class Results(NamedTuple):
-    """What a function returned for some batches."""
+    """The arrays that the function given to `evaluate` returned for some batches."""
 
     tree: bytes  # What the front end needs to put the arrays in their tree again.
     paths: list[str]
@@ -92,7 +92,7 @@ class Callback:
             self._call()
 
     def resume(self) -> bool:
-        """In a replacement, make the call that the lost trainer was in or owed. Returns as `run` does."""
+        """In a replacement, make the call that the lost trainer was in or owed. Returns whether to stop."""
         engine, recovery = self._engine, self._engine.context.recovery
         before = recovery.past.positions.get(engine.number)
         if before is None or before.callback is None or before.callback.site != self.position.site:

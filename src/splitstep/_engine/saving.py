@@ -41,7 +41,10 @@ class JobSnapshot:
     def __init__(
         self, engine: "Engine", seed: int, trainers: Sequence[tuple[int, Any, Any]], track: bool
     ) -> None:
-        """`trainers` has each one's count of steps, `extra` and front end's data."""
+        """Holds what a save needs besides the shards' rows.
+
+        `trainers` has each one's count of steps, `extra` and front end's data.
+        """
         layout, extras = engine.shards.layout, engine.frontend.snapshot(engine)
         arrays = {("state", path): a for path, a in zip(engine.state_paths, engine.state, strict=True)}
         self.own = {Entry(*name, a.shape, a.dtype): a for name, a in (arrays | dict(extras.arrays)).items()}
@@ -138,7 +141,10 @@ def save(engine: "Engine", extra: dict[str, Any], seed: int, path: Location) -> 
 
 
 def restore(engine: "Engine", path: Location) -> CheckpointReader:
-    """Checks every byte before it overwrites any. The servers share that work, or else the trainers."""
+    """Restores the job from a checkpoint.
+
+    Checks every byte before it overwrites any. The servers share that work, or else the trainers.
+    """
     client, shards = engine.client, engine.groups[-1]
     saved, servers = _open(engine, path), shards.layout.servers
 

@@ -48,7 +48,10 @@ class ShardGroup:
     def __init__(
         self, client: CoordinatorClient, tracer: Tracer, layout: Layout, timeout: float | None, arrays: int
     ) -> None:
-        """The model's first `arrays` are the user's: they are started, saved and restored."""
+        """Makes the shard inside this trainer, if the layout has one.
+
+        The model's first `arrays` are the user's: they are started, saved and restored.
+        """
         assert client.model is not None
         self.layout = layout
         self.version = 0
@@ -84,7 +87,7 @@ class ShardGroup:
         return {n: partition for n, partition in self.layout.partitions[shard].items() if n < self._arrays}
 
     def pull(self, ids: UniqueIds, whole: Collection[int], scratch: Scratch) -> dict[int, Array]:
-        """By param: a buffer that begins with a table's rows in `ids`, or the whole of one in `whole`.
+        """Fetches, by param, a buffer that begins with a table's rows in `ids`, or a `whole` param.
 
         The values may lie in `scratch` or in the local shard, so they last only until either is next used.
         """

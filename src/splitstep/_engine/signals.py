@@ -81,7 +81,10 @@ def _may_set_handler() -> bool:
 
 
 def _forget_parents_trainers() -> None:
-    """A forked child takes no step, so it would never obey SIGTERM, which is how a `Pool` ends it."""
+    """Gives a forked child the earlier handler of SIGTERM.
+
+    A forked child takes no step, so it would never obey SIGTERM, which is how a `Pool` ends it.
+    """
     _saves.clear()
     received.clear()
     if signal.getsignal(signal.SIGTERM) is _take_note:

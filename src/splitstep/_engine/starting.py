@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def facts_of(
     model: ModelSpec, state: Mapping[str, NDArray], options: "Options", own_facts: Mapping[str, str]
 ) -> dict[str, str]:
-    """What all the trainers must agree on."""
+    """Returns the model's and the Trainer's settings, on which all the trainers must agree."""
     facts = {f"{model.part(number)}{array.path}": str(array) for number, array in enumerate(model.arrays)}
     facts |= {f"state{path}": str(ArraySpec(path, array.shape, array.dtype)) for path, array in state.items()}
     facts |= {

@@ -15,7 +15,7 @@ Start reading at `trainer`.
 | `padded_rows` | For `rule`: the rows of the few tables that XLA must update |
 | `keys` | The PRNG key of a step |
 | `verifier` | `splitstep run --verify` |
-| `load` | Reads a checkpoint into a pytree |
+| `load`, `serving` | Reads a checkpoint into a pytree, or runs a function on its rows |
 | `transpiler/` | Rewrites the user's functions into all those programs |
 | `spmd/` | `pmap`, `data_parallel`, and JAX's collectives between trainers |
 """

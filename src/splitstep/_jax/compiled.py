@@ -103,7 +103,7 @@ class Compiled:
     def run(
         self, params: Mapping[int, Array], ids: UniqueIds, inputs: list[Array], scratch: Scratch
     ) -> tuple[list[Array], list[Array]]:
-        """The outputs and the gradients, on the first device. They may still be on their way."""
+        """Starts the function. Its outputs and gradients, on the first device, may still be on their way."""
         if self._on_host.tables:
             params = {**params, **self._on_host.gather(params, ids, scratch)}
         arrays = list(map(params.get, range(len(self._model.params))))
@@ -121,7 +121,10 @@ class Compiled:
         return found | self._on_host.sum(found, ids, scratch) if self._on_host.tables else found
 
     def _find_ids(self, given: list[Array], fixed: Mapping[int, NDArray]) -> Any:
-        """Beside a GPU, ids are found on the CPU if it must find the same, which spares them a round trip."""
+        """Runs the id program.
+
+        Beside a GPU, ids are found on the CPU if it must find the same, which spares them a round trip.
+        """
         if self._ids_on_host is None:
             self._ids_on_host = _only_integers(self._ids.trace(given, fixed).jaxpr.jaxpr)
         if self._ids_on_host and all(isinstance(array, np.ndarray) for array in given):
@@ -130,7 +133,7 @@ class Compiled:
         return self._ids(given, fixed)
 
     def _require_whole_ids(self, call: FlatCall) -> None:
-        """JAX drops the top bits of a 64-bit id in silence, and would read another row."""
+        """Raises if an id does not fit in 32 bits, since JAX would silently read another row."""
         for position, original in call.narrowed.items():
             source = self._first_input + position
             if source in self._sources and (lost := original[original != call.arrays[position]]).size:

@@ -151,7 +151,7 @@ class ForwardBackward:
         return compiled
 
     def _warn_of_narrowed_keys(self, compiled: Compiled, call: FlatCall) -> None:
-        """Keys that a loader has made JAX arrays of have lost their top bits, and nothing shows it."""
+        """Warns of keys in JAX arrays of 32 bits, which may have lost their top bits unnoticed."""
         model, first = self._engine.model, len(self._engine.state)
         for table in (table for table in compiled.program.lookups.tables if table.leaf in model.keyed):
             sources = [call.arrays[n - first] for n in table.sources if 0 <= n - first < call.batch_arrays]
@@ -175,7 +175,7 @@ class ForwardBackward:
     def _pull(
         self, compiled: Compiled, call: FlatCall, state: list[Array], scratch: Scratch
     ) -> tuple[UniqueIds, dict[int, Array]]:
-        """Each dense param and resident table whole, and each other as a buffer of the rows looked up."""
+        """Fetches each dense param and resident table whole, and of other tables the rows looked up."""
         engine, fixed = self._engine, self._frontend.fixed
         if missing := compiled.integers.difference(fixed):
             fixed.update(zip(missing, engine.shards.read(missing), strict=True))

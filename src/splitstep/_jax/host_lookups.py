@@ -59,7 +59,10 @@ class HostLookups:
 
 
 def _suits(table: ArraySpec, count: int) -> bool:
-    """A half-precision table does not, since its gradient would be rounded for each id, not once."""
+    """Whether the row store's kernels should do a table's look-ups.
+
+    A half-precision table does not, since its gradient would be rounded for each id, not once.
+    """
     return (
         table.dtype in (np.float32, np.float64)
         and 0 < count * table.row_size * table.dtype.itemsize <= _LARGEST

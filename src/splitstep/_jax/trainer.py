@@ -41,7 +41,10 @@ _Begun = tuple[StepInput, RunningStep | None, dict[str, Any]]  # With `extra` as
 
 
 def _refusing_pytorch(constructor: Callable[P, None]) -> Callable[P, None]:
-    """Checks before the arguments are bound, since a PyTorch user gives no `init`."""
+    """Has the constructor refuse a PyTorch model.
+
+    Checks before the arguments are bound, since a PyTorch user gives no `init`.
+    """
 
     @functools.wraps(constructor)
     def checked(*args: P.args, **kwargs: P.kwargs) -> None:

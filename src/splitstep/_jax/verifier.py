@@ -90,7 +90,10 @@ class Verifier:
             raise RuntimeError(f"--verify: the job differs from the plain loop in {', '.join(faults)}.")
 
     def _start(self, engine: Engine) -> None:
-        """No step can be committed meanwhile, since each waits for trainer 0."""
+        """On trainer 0, starts the plain loop from the job's present values.
+
+        No step can be committed meanwhile, since each waits for trainer 0.
+        """
         wanted = self._steps_left and engine.client.rank == 0
         self._plain = _PlainLoop(self._transpiler, self._sums, engine) if wanted else None
 

@@ -22,7 +22,7 @@ _KILL_SECONDS = 3.0
 
 @dataclass(frozen=True)
 class Tolerance:
-    """How much may go wrong before a job fails for good. ReplacementTracker count anew after each restart."""
+    """How much may go wrong before a job fails for good. Replacements count anew after each restart."""
 
     max_restarts: int
     max_replacements: int

@@ -196,7 +196,7 @@ class Shard:
         return late(names, "step", self.spec.timeout)
 
     def _fail(self, error: BaseException) -> None:
-        """A commit that breaks off leaves the partitions torn, so everyone gets its error from then on."""
+        """Gives every later call the error of a commit that broke off, and so left the partitions torn."""
         self._monitor.fail(error)
         news = error if isinstance(error, JobError) else failed(self._context.settings.name, error)
         with contextlib.suppress(Exception):  # The coordinator's own loss is no news.

@@ -11,6 +11,7 @@
 | `state` | How the trainers' new values of the model's state become one |
 | `layout` | Which shard holds which rows |
 | `keyed` | Keyed tables: their settings, string hashes, and which shard holds which key |
+| `plan` | How a plan is shown, as text and as HTML |
 | `warning` | Warnings that point at the user's line |
 | `key_counts` | The figures that shards report for keyed tables |
 """

@@ -110,7 +110,10 @@ class PathIndex:
 
     @cached_property
     def _unboxed(self) -> dict[str, list[int]]:
-        """Flax keeps a variable's array in an attribute `value`, which users never write."""
+        """The positions of Flax's variables, by their short names without the final `value`.
+
+        Flax keeps a variable's array in an attribute `value`, which users never write.
+        """
         boxed = [(number, path) for number, path in enumerate(self._paths) if path.endswith("].value")]
         return _by_short_name((number, path.removesuffix(".value")) for number, path in boxed)
 

@@ -50,8 +50,11 @@ class Hybrid:
 @final
 @dataclass(frozen=True)
 class Geo:
-    """Trainers step alone. Every so many steps, each adds its change, divided by the count of trainers,
-    to the servers' copy, and takes that copy's values."""
+    """Trainers step alone, and synchronize through the servers now and then.
+
+    Every so many steps, each adds its change, divided by the count of trainers, to the servers' copy, and
+    takes that copy's values.
+    """
 
     every: int = 100
 

@@ -11,6 +11,8 @@
 | `copying` | A second store with the same contents |
 | `keyed` | Tables whose rows are stored by 64-bit key |
 | `gradients` | Weighted sums of gradients, in a fixed order |
+| `torch_rule`, `torch_optim` | PyTorch's `backward` and `step` on a shard, and its optimizers' programs |
+| `accumulation` | Gradients that a shard keeps from PyTorch's `backward` to its `step` |
 | `ids` | From a batch's ids to each shard's distinct rows |
 | `_native` | The kernels, whose C++ is in `native/` |
 """

@@ -32,7 +32,7 @@ class SavedHistory(NamedTuple):
         return self.first + len(self.steps)
 
     def replay(self) -> _native.History:
-        """Raises `ValueError` if no store could have saved this."""
+        """Rebuilds the `History`. Raises `ValueError` if no store could have saved it."""
         history = _native.History(math.isqrt(self.steps.shape[1] - 2), self.quotient, PERIOD, self.first)
         history.replay(self.steps)
         return history

@@ -61,7 +61,7 @@ def _adagrad(maximize: bool, decays: bool) -> RowProgram:
 
 
 def adam(settings: Settings, step: int) -> Lowered:
-    """AdamW too, whose groups have `decoupled_weight_decay`."""
+    """Lowers a step of Adam, or of AdamW, whose groups have `decoupled_weight_decay`."""
     (beta1, beta2), rate, decay = settings["betas"], settings["lr"], settings["weight_decay"]
     decoupled, amsgrad = settings["decoupled_weight_decay"], settings["amsgrad"]
     program = _adam(settings["maximize"], bool(decay) and not decoupled, bool(decay) and decoupled, amsgrad)
@@ -86,7 +86,7 @@ def _adam(maximize: bool, adds_l2: bool, shrinks: bool, amsgrad: bool) -> RowPro
 
 
 def sparse_adam(settings: Settings, step: int) -> Lowered:
-    """Defined on the rows that have a gradient alone."""
+    """Lowers a step of SparseAdam, which is defined only on the rows that have a gradient."""
     beta1, beta2 = settings["betas"]
     rate = settings["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
     scalars = (1 - beta1, 1 - beta2, rate, settings["eps"])

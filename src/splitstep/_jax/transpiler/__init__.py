@@ -9,6 +9,7 @@ It is pure: jaxprs in, a `Plan` out, with no I/O. Start reading at `transpile`.
 | `loss/` | Finds the tables, and splits the loss into an id program and a gradient program |
 | `optimizer/` | Splits the update over shards |
 | `init/` | Splits the start values over shards |
+| `keyed/` | Carries 64-bit keys through a 32-bit trace to their look-ups |
 | `plan`, `traffic` | The plan as users read it, and the bytes that it predicts |
 | `leaves`, `calls` | Pytrees and calls as flat arrays |
 | `tracing`, `jaxprs`, `dataflow`, `row_axes` | Tools for reading jaxprs |

@@ -130,7 +130,10 @@ class BackwardHooks:
 
     @not_compiled
     def _on_table(self, number: int, gradient: Tensor | None) -> None:
-        """Only an `autograd.Function` that was given the table itself has a gradient for it."""
+        """Handles a gradient for a table itself.
+
+        Only an `autograd.Function` that was given the table itself has a gradient for it.
+        """
         if gradient is not None:
             self.receive_whole(self._inventory.params[number].table, gradient)  # type: ignore[attr-defined]
             torch._C._current_autograd_node().register_prehook(lambda _: (None,))

@@ -111,7 +111,10 @@ class TrainerGroup:
         return sums
 
     def _all_reduce(self, buffers: list[Tensor], stream: torch.cuda.Stream | None) -> None:
-        """Runs on another thread, which has to be told the stream that fills the buffers."""
+        """Sums the buffers over the trainers.
+
+        Runs on another thread, which has to be told the stream that fills the buffers.
+        """
         try:
             with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
                 for work in [self._backend.allreduce([buffer]) for buffer in buffers]:

@@ -31,7 +31,7 @@ _NOT_ATTRIBUTES = ("state", "param_groups", "step")
 def pickled_attributes(optimizer: Optimizer, groups: Sequence[Mapping[str, Any]]) -> bytes:
     """What an optimizer is made of besides its class, params and state."""
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    class _AttributePickler(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, value: Any) -> None:
             if isinstance(value, nn.Parameter | nn.Module | Optimizer):
                 raise TypeError(f"it holds a {type(value).__name__} outside its param_groups")
@@ -43,7 +43,7 @@ def pickled_attributes(optimizer: Optimizer, groups: Sequence[Mapping[str, Any]]
     }
     settings = [{k: v for k, v in group.items() if k not in ("params", "param_names")} for group in groups]
     with io.BytesIO() as file:
-        Pickler(file).dump((attributes, settings))
+        _AttributePickler(file).dump((attributes, settings))
         return file.getvalue()
 
 
@@ -274,7 +274,10 @@ class _Piece:
 
 @contextlib.contextmanager
 def _by_value(kind: type) -> Iterator[None]:
-    """Servers do not run the script, so they cannot import a class from a file that lies beside it."""
+    """Has the user's own classes pickled by value.
+
+    Servers do not run the script, so they cannot import a class from a file that lies beside it.
+    """
     known = cloudpickle.list_registry_pickle_by_value()
     modules = {sys.modules[base.__module__] for base in kind.__mro__ if base.__module__ not in known}
     own = [

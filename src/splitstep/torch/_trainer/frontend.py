@@ -72,7 +72,10 @@ class TorchFrontend(CheckpointHooks):
     def commit_backward(
         self, engine: Engine, weight: float, parts: Parts, dense: Mapping[int, Tensor], used: frozenset[int]
     ) -> tuple[frozenset[int], dict[int, Tensor]]:
-        """Returns the params that have a gradient on any trainer, and the sums of the dense ones."""
+        """Commits one backward pass.
+
+        Returns the params that have a gradient on any trainer, and the sums of the dense ones.
+        """
         self._commit(engine, None, parts, {"the call": "backward()"}, weight, dense, used)
         summed, self._summed = self._summed, (frozenset(), {})
         return summed
@@ -127,7 +130,7 @@ class TorchFrontend(CheckpointHooks):
     def all_reduce(
         self, engine: Engine, arrays: Sequence[Array | None], like: Sequence[int], scale: float
     ) -> None:
-        """Tables are in host memory, so the engine sums their gradients."""
+        """Leaves the sum to the engine, since tables' gradients are in host memory."""
 
     def follow(self, engine: Engine, committed: Committed | None) -> None:
         if committed is None:

@@ -324,7 +324,7 @@ class RowFetcher:
 
 
 class _BadIdError(IndexError):
-    """Unlike an error of a server's, a wrong guess may cause it."""
+    """An id that is out of range. Unlike a server's error, a wrong guess of the ids may cause it."""
 
 
 def partitioner_of(engine: Engine) -> Partitioner:

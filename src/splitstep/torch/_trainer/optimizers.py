@@ -204,7 +204,7 @@ class BoundOptimizer:
             self.optimizer.state[self._inventory.params[param]] = stand_in
 
     def drop_stand_ins(self) -> list[StateStandIn]:
-        """Takes them out of `optimizer.state`, and returns those that the script had removed."""
+        """Takes the stand-ins out of `optimizer.state`, and returns those that the script had removed."""
         state, params = self.optimizer.state, self._inventory.params
         return [x for n, x in self.stand_ins.items() if type(state.pop(params[n], None)) is not StateStandIn]
 

@@ -109,7 +109,7 @@ class Snapshots:
         return data, arrays | {(_OPT_STATE, path): array.copy() for path, array in named.items()}
 
     def adopt(self, data: Json, arrays: Mapping[Name, NDArray]) -> None:
-        """The reverse of `capture`."""
+        """Writes captured values back into the script's own objects."""
 
         def decoded(value: Any) -> Any:
             return decode(value, lambda path: arrays[_OPT_STATE, path].copy())
@@ -206,7 +206,7 @@ class Snapshots:
         states: dict[str, Any],
         arrays: Mapping[Name, NDArray],
     ) -> None:
-        """The reverse of `_unpack`. What `states` lacks is in `arrays`."""
+        """Joins an optimizer's `state_dict` and its state by path. What `states` lacks is in `arrays`."""
         state = {}
         for path, (position, group, param) in self._held(bound).items():
             own = states.get(path)

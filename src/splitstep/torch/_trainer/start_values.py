@@ -48,7 +48,7 @@ class StartValues:
 
 
 def _open(values: StartValues, opened: dict[StartValues, RowSource]) -> RowSource:
-    """An expression that several others use is computed once for each piece."""
+    """Begins a pass over an expression. One that several others use is computed once for each piece."""
     if values not in opened:
         source = values.source(lambda operand: _open(operand, opened))
         latest: dict[tuple[int, int], Tensor] = {}
@@ -98,7 +98,7 @@ class Drawn(StartValues):
     def of(
         cls, like: StartValues, sampler: Callable[[Tensor, torch.Generator], Any], generator: torch.Generator
     ) -> "Drawn":
-        """Also advances `generator` as drawing the whole tensor would."""
+        """Records a sampler's draw, and advances `generator` as drawing the whole tensor would."""
         drawn = cls(like.shape, like.dtype, sampler, generator.get_state())
         for _ in drawn._draws(generator):
             pass

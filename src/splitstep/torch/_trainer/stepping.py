@@ -135,7 +135,7 @@ class Stepper:
         return result
 
     def _commit(self, bound: BoundOptimizer) -> bool:
-        """Returns whether this call ends a step."""
+        """Commits the update of the sharded params, and returns whether this call ends a step."""
         engine, inventory, frontend = self._engine, self._inventory, self._frontend
         self.begin()
         groups, attributes = bound.groups_to_step()

@@ -376,7 +376,7 @@ def _check_params(inventory: Inventory, settings: Settings) -> None:
 
 
 def _make_dense_values(inventory: Inventory, optimizers: list[Optimizer]) -> None:
-    """A deferred weight that has turned out to be no table needs its values, and so does its state."""
+    """Computes the values and state of a deferred weight that has turned out to be no table."""
     for number in inventory.dense:
         param = inventory.params[number]
         for state in (optimizer.state.get(param, {}) for optimizer in optimizers):

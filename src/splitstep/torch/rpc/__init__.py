@@ -1,4 +1,8 @@
-"""The names of `torch.distributed.rpc`, served by `splitstep.rpc`."""
+"""The names of `torch.distributed.rpc`, served by `splitstep.rpc`.
+
+`api`, `backend_registry`, `constants`, `functions`, `internal` and `options` each have the names of
+PyTorch's module of that name.
+"""
 
 from splitstep.rpc import BackendType, RpcBackendOptions, RpcTimeoutError, WorkerLostError
 from splitstep.rpc._agent import Agent as RpcAgent

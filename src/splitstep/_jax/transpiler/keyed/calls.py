@@ -66,7 +66,9 @@ class KeyedFunction:
         debug_info: DebugInfo,
         narrow_outputs: int,
     ) -> None:
-        """`inputs` end with the high halves of those numbered `wide`. The first outputs must stay narrow.
+        """Rewrites a function to carry 64-bit keys.
+
+        `inputs` end with the high halves of those numbered `wide`. The first outputs must stay narrow.
 
         `bags` has the numbers of the inputs that are padded ids, each with that of its lengths.
         """

@@ -192,7 +192,10 @@ def _cut(
 def _homes(
     update: UpdateGraph, classes: _Classes, cuts: Mapping[int, Cut], whole: Mapping[int, str]
 ) -> tuple[Home, ...]:
-    """State that is not cut stays beside a whole param that alone uses it, or whose axis it shares."""
+    """Finds the param that each array of the optimizer's state lives beside.
+
+    State that is not cut stays beside a whole param that alone uses it, or whose axis it shares.
+    """
     nodes = update.graph.nodes
     beside = {
         classes.find((update.params[param], axis)): param

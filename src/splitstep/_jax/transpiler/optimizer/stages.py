@@ -77,7 +77,10 @@ class Schedule:
     def stages(
         self, shard: int, unpadded: Collection[int], lowered: Mapping[int, LoweredTable]
     ) -> ShardStages:
-        """The `lowered` tables stay out of XLA. Every row that the `unpadded` params come with is real."""
+        """Returns one shard's stages.
+
+        The `lowered` tables stay out of XLA. Every row that the `unpadded` params come with is real.
+        """
         held, homes = self._held[shard], self._evaluator.rows.homes
         params = tuple(param for param in held if param not in lowered)
         state = tuple(index for index in self._state(shard) if homes[index].param not in lowered)

@@ -173,7 +173,10 @@ def _type(value: Any) -> jax.ShapeDtypeStruct:
 
 
 def _meaning(step: ClosedJaxpr, state: TreeSpec, first_state: int) -> tuple[Any, ...]:
-    """Equal for two steps that compute the same from the same leaves, whatever else they are given."""
+    """Returns a key for what a step computes.
+
+    Equal for two steps that compute the same from the same leaves, whatever else they are given.
+    """
     pruned, read = jaxprs.prune(step)
     inputs: list[int | str] = list(range(len(step.in_avals) - len(state.leaves)))
     inputs[first_state:first_state] = [leaf.path for leaf in state.leaves]
@@ -182,7 +185,10 @@ def _meaning(step: ClosedJaxpr, state: TreeSpec, first_state: int) -> tuple[Any,
 
 
 def _require_whole_gradients(grads: Sequence[jax.ShapeDtypeStruct], updates: Sequence[Array]) -> None:
-    """Updates that lack their gradients' first axis would be broadcast over it without complaint."""
+    """Raises if an update lacks its gradient's first axis.
+
+    Updates that lack their gradients' first axis would be broadcast over it without complaint.
+    """
     shapes = [grad.shape for grad in grads]
     if all(shapes) and [shape[1:] for shape in shapes] == list(map(np.shape, updates)):
         raise ValueError(
