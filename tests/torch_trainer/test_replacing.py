@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import random
 
 import pytest
@@ -185,6 +186,60 @@ def test_a_replacement_reads_what_the_lost_trainer_read(losses):
 
     assert_same(outcome(network := strike(Network(), *losses)), outcome(Network()), 0)
     assert len(network.lost) == sum(len(victims) for _, victims in losses)
+
+
+def with_overflow(job, seen):
+    """A `GradScaler` leaves out the second step. The loss reads whole tables, and is summed after a step."""
+    torch.manual_seed(0)
+    model = nn.ModuleDict({"rows": nn.Embedding(4201, 2), "bags": nn.EmbeddingBag(4201, 2)})
+    model.scale, model.signs = nn.Parameter(torch.tensor(0.5)), nn.Parameter(torch.tensor([1, -1]), False)
+    optimizer, scaler = (
+        optim.Adagrad([p for p in model.parameters() if p.requires_grad]),
+        torch.GradScaler("cpu"),
+    )
+    with ss.torch.Trainer(model, optimizer, scaler) as trainer:
+        for batch in range(trainer.extra.get("batches", 0), 4):
+            trainer.extra["batches"], ids = batch + 1, torch.tensor([[batch, 4200]])
+            optimizer.zero_grad()
+            rows = model.bags(ids) * model.scale * model.signs + model.bags.weight.detach().sum(0)
+            loss = functional.cross_entropy(rows @ model.rows.weight.T / 100, ids[:, 0])
+            scaler.scale(loss).backward(retain_graph=True)
+            scaler.scale(loss * (math.inf if batch == 1 else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            trainer.extra["sum"] = trainer.extra.get("sum", 0) + loss.item()
+            seen.add((batch, loss.item()))
+    assert trainer.step_count == 3
+    return copy.deepcopy(dict(model.state_dict())), trainer.extra["sum"], scaler.get_scale()
+
+
+@pytest.mark.filterwarnings("ignore:.*reads all of the table")
+@pytest.mark.parametrize("commits", [[4], [6], [8], [9], [5, 1]], ids=str)
+def test_a_replacement_repeats_a_step_that_overflowed(commits):
+    def outcome(network):
+        script = functools.partial(with_overflow, seen=(seen := set()))
+        return run_cluster(script, 1, 2, network=network, **OPTIONS), sorted(seen)
+
+    losses = [(after_commit(count + (not index)), ["trainer-0"]) for index, count in enumerate(commits)]
+    assert_same(outcome(network := strike(Network(), *losses)), outcome(Network()), 0)
+    assert len(network.lost) == len(commits)
+
+
+def test_a_replacement_does_not_take_one_loss_s_backward_for_another_s():
+    def adversarial(job):
+        model = nn.Sequential(nn.Embedding(9, 2), nn.Linear(2, 1))
+        maker, critic = (optim.SGD(module.parameters()) for module in model)
+        with ss.torch.Trainer(model, critic, maker) as trainer:
+            for step in range(trainer.step_count, 3):
+                critic.zero_grad()
+                model[1](model[0](torch.tensor(step)).detach()).backward()
+                critic.step()
+                maker.zero_grad()
+                (-model(torch.tensor(step))).backward()
+                maker.step()
+
+    with pytest.raises(JobError, match=r"backward\(\) and step\(\) differ from the lost trainer's"):
+        run_cluster(adversarial, 1, 2, network=strike(Network(), (after_commit(4), ["trainer-0"])), **OPTIONS)
 
 
 def test_a_replacement_that_makes_other_calls_is_out_of_step():

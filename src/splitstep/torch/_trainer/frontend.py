@@ -78,6 +78,8 @@ class TorchFrontend(CheckpointHooks):
         """
         self._commit(engine, None, parts, {"the call": "backward()"}, weight, dense, used)
         summed, self._summed = self._summed, (frozenset(), {})
+        if self.recorder:
+            self.recorder.summed |= summed[0]
         return summed
 
     def commit_step(self, engine: Engine, step: OptimizerStep, parts: Parts, facts: dict[str, str]) -> None:
@@ -100,6 +102,16 @@ class TorchFrontend(CheckpointHooks):
         if self.recorder and self.recorder.repeating:
             self.recorder.rewind(engine, pulled, ids)
         return pulled
+
+    def read(self, engine: Engine, param: int) -> Any:
+        """A copy of a table for the script: an array, or `KeyedRows`."""
+        with engine.lock:
+            engine.check()
+            engine.refresh()
+            read = {param: engine.shards.read([param])[0]}
+        if self.recorder and param not in self._inventory.keyed:
+            self.recorder.rewind(engine, read, NO_IDS)
+        return read[param]
 
     def pull_dense(self, engine: Engine, numbers: Sequence[int] | None = None) -> None:
         """Gives the model the dense params that the servers hold, or some of them."""
@@ -235,14 +247,14 @@ class TorchFrontend(CheckpointHooks):
         sends_buffers = (engine.client.trainers > 1 or self.recorder) and (step is None or not self.shared)
         extra, versions = checkpoints.copy_extra() if step else checkpoints.committed_extra, None
         if self.recorder and self.recorder.repeating:
-            self.recorder.skip(engine, step, self.gradients)
+            self.recorder.skip(engine, step, used, self.gradients)
             checkpoints.committed_extra = checkpoints.copy_extra() if step else extra
             self.between_steps = bool(step and step.ends_step)
             self._adopt_buffers(engine, range(len(engine.state)) if sends_buffers else ())
             return
         state = self._changed_buffers(engine) if sends_buffers else {}
         if self.recorder:
-            versions = self.recorder.note(engine, step, extra, self.gradients)
+            versions = self.recorder.note(engine, step, used, self.gradients)
         call = Call(edits, step, versions if self.shared else None)
         update = Update("torch", call, counts=step is not None and not step.optimizer, facts=facts)
         result = StepResult(weight, _NO_LOSS, update, NO_IDS, None, state=state, used=used)

@@ -221,10 +221,7 @@ class RowFetcher:
 
     def read(self, table: TableHandle) -> Any:
         """A copy of a table: an array, or `KeyedRows`."""
-        with self._engine.lock:
-            self._engine.check()
-            self._engine.refresh()
-            return self._engine.shards.read([table.param])[0]
+        return self._frontend.read(self._engine, table.param)
 
     def whole(self, weight: TableWeight, why: str) -> Tensor:
         """All of a table, for the operation `why`."""

@@ -34,7 +34,9 @@ class _Call(NamedTuple):
 
     optimizer: int | None  # `None` is `backward`.
     version: int
-    shown: frozenset[int]  # The params whose `.grad` stood for a gradient on the shards before it.
+    used: frozenset[int]  # The params for which it had a gradient of this trainer's own.
+    shown: frozenset[int]  # Those whose `.grad` stood for a gradient on the shards before it.
+    summed: frozenset[int]  # Those to which the commit before, if a `backward`, gave one.
     norms: tuple[float, ...]  # Those that the script read of such gradients since the commit before.
 
 
@@ -50,16 +52,21 @@ class StepRecord:
     version: int  # The shards', when this trainer was last up to date.
     calls: tuple[_Call, ...] = ()
     edits: dict[int, list[Edit]] | None = None  # Those that went with the last call.
-    last_extra: dict[str, Any] | None = None  # As it was at the last call, if that was an optimizer's.
+    last_extra: dict[str, Any] | None = None  # As it was at the last call.
     caught_up: bytes | None = None  # What the end of a `join` has given it since.
 
 
 class StepRecorder:
-    """Records each step for a replacement, and in a replacement follows the lost trainer's record."""
+    """Records each step for a replacement, and in a replacement follows the lost trainer's record.
+
+    Attributes:
+        summed: The params to which the last commit, if it was a `backward`, gave a gradient.
+    """
 
     record: StepRecord  # Set by `start` or `attach`.
 
     def __init__(self, snapshots: Snapshots) -> None:
+        self.summed: frozenset[int] = frozenset()
         self._snapshots = snapshots
         self._ended = True
         self._at_last_step = self._at_forward = generator_states()
@@ -90,19 +97,19 @@ class StepRecorder:
         self._at_forward = generator_states()
 
     def note(
-        self, engine: Engine, step: OptimizerStep | None, extra: dict[str, Any], gradients: TableGradients
+        self, engine: Engine, step: OptimizerStep | None, used: frozenset[int], gradients: TableGradients
     ) -> range:
         """Adds the commit that is about to be made. Returns the versions of the step's commits so far."""
         if self._ended:
             self._new_record(engine)
         version = engine.shards.version + 1
-        call = _Call(step and step.optimizer, version, gradients.shown(), tuple(self._norms))
+        call = _Call(step and step.optimizer, version, used, gradients.shown(), self.summed, (*self._norms,))
         self.record = replace(
             self.record,
             version=version,
             calls=(*self.record.calls, call),
             edits=gradients.edits,
-            last_extra=extra if step else None,
+            last_extra=engine.checkpoints.copy_extra(),
         )
         self._end_call(step)
         return range(self.record.calls[0].version, version + 1)
@@ -137,14 +144,16 @@ class StepRecorder:
         self._norms.append(known[index] if index < len(known) else compute())
         return self._norms[-1]
 
-    def skip(self, engine: Engine, step: OptimizerStep | None, gradients: TableGradients) -> None:
+    def skip(
+        self, engine: Engine, step: OptimizerStep | None, used: frozenset[int], gradients: TableGradients
+    ) -> None:
         """Stands for a commit that the lost trainer has made."""
         record = self.record
         if not self._skipped:
             self._put_back()
         call = self._to_skip.popleft()
         self._end_call(step)
-        if call.optimizer != (step and step.optimizer) or (self._ended and self._to_skip):
+        if (call.optimizer, call.used) != (step and step.optimizer, used) or (self._ended and self._to_skip):
             why = "its calls of backward() and step() differ from the lost trainer's."
             raise out_of_step(engine.context.settings.name, why)
         engine.context.recovery.skip_commit()
@@ -152,15 +161,15 @@ class StepRecorder:
             self._overwritten = {}
             if record.last_extra is not None:
                 _set_in_place(engine.checkpoints.extra, record.last_extra)
-        shown = self._to_skip[0].shown if self._to_skip else call.shown
-        if step is None and not self._to_skip:
-            shown = shown.union(
-                *engine.shards.query(dict.fromkeys(engine.layout.shards, kept_params)).values()
-            )
+        if self._to_skip:
+            self.summed = self._to_skip[0].summed
+        elif step is None:
+            kept = engine.shards.query(dict.fromkeys(engine.layout.shards, kept_params))
+            self.summed = self.summed.union(*kept.values())
         if gradients.shared:
             # A backward pass in which no trainer had any weight is no commit, and leaves its edits waiting.
             waiting = not self._to_skip and engine.shards.version < record.version
-            gradients.adopt(shown, dict(record.edits or {}) if waiting else {})
+            gradients.adopt(call.shown | self.summed, dict(record.edits or {}) if waiting else {})
 
     @property
     def _skipped(self) -> int:
@@ -172,7 +181,7 @@ class StepRecorder:
         self.record, self._ended = StepRecord(*before, self._at_forward, objects, engine.shards.version), True
 
     def _end_call(self, step: OptimizerStep | None) -> None:
-        self._ended, self._norms = step is not None and step.ends_step, []
+        self._ended, self._norms, self.summed = step is not None and step.ends_step, [], frozenset()
         if self._ended:
             self._at_last_step = generator_states()
 
@@ -185,8 +194,12 @@ class StepRecorder:
 def _overlay(pulled: dict[int, Array], ids: UniqueIds, shard: int, old: Gradients, layout: Layout) -> None:
     """Writes some of one shard's values over those that a pull has given."""
     for param in (old.keys() & pulled.keys()).difference(ids.capacities):
-        pulled[param] = np.array(pulled[param])
-        pulled[param][layout.partitions[shard][param].selector] = old[param]
+        whole = pulled[param] = np.require(pulled[param], requirements="W")
+        selector, own = layout.partitions[shard][param].selector, old[param]
+        if isinstance(own, Rows):
+            whole[selector][own.ids] = own.values
+        else:
+            whole[selector] = own
     for part in ids.parts:
         if part.shard == shard and (values := old.get(part.param)) is not None:
             rows = pulled[part.param][part.span]

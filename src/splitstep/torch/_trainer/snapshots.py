@@ -173,11 +173,9 @@ class Snapshots:
         return {(_PARAMS, paths[number]): to_numpy(params[number]).copy() for number in self._own}
 
     def _set_dense_params(self, arrays: Mapping[Name, NDArray]) -> None:
-        with torch.no_grad():
-            for number in self._own:
-                self._inventory.params[number].copy_(
-                    from_numpy(arrays[_PARAMS, self._inventory.paths[number]])
-                )
+        paths, params = self._inventory.paths, self._inventory.params
+        for number in self._own:  # Unseen by autograd, since a replacement does this inside a `backward`.
+            params[number].data.copy_(from_numpy(arrays[_PARAMS, paths[number]]))
 
     def _held(self, bound: BoundOptimizer) -> dict[str, tuple[int, int, Tensor]]:
         """By path, an optimizer's params that no shard holds: each one's position, group and tensor."""
