@@ -85,9 +85,11 @@ FAULTS = {
         (after_step(1), ["trainer-0"]),
         (After("reply", "report", sender="trainer-1", count=2), ["trainer-1"]),
     ],
-    "in an evaluation, busy and joined": [
+    "in an evaluation: busy, joined, and a server": [
         (After("send", op="evaluate"), ["trainer-0"]),
         (After("send", op="evaluate", sender="trainer-1", count=2), ["trainer-1"]),
+        (After("reply", op="evaluate", count=3), []),
+        (After("send", "pull"), ["server-0"]),
     ],
     "in and after a callback's end": [
         (After("send", op="the end of fit's callback", count=2), ["trainer-1"]),
