@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.jobs import ROOT, start_command
+from tests.libraries import import_nnx
 from tests.rpc.cluster import free_port
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -23,6 +24,8 @@ SCRIPTS = [page for page in PAGES if code_of(page) and page.name not in ("keras.
 @pytest.mark.parametrize("page", SCRIPTS, ids=lambda page: page.name)
 @pytest.mark.processes
 def test_the_code_runs(page, tmp_path):
+    if "import nnx" in code_of(page):
+        import_nnx()
     (script := tmp_path / "page.py").write_text(code_of(page))
     environ = {"HOME": str(tmp_path), "MASTER_PORT": str(free_port())}
     with start_command([sys.executable, script], cwd=tmp_path, env=environ) as running:

@@ -12,6 +12,7 @@ from splitstep._tables.keyed import memory
 from splitstep.testing import assert_close
 from tests.keyed.jax_model import compare, init, look_up, loss_fn, make_trainer
 from tests.keyed.reference import KEYS, batches
+from tests.libraries import import_nnx
 
 pytestmark = pytest.mark.heavy
 
@@ -256,7 +257,7 @@ def flax_model():
 
 
 def nnx_model():
-    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError, TypeError))
+    nnx = import_nnx()
     graph, params = nnx.split(nnx.Embed(4, 3, rngs=nnx.Rngs(0)))
     return params, lambda params, keys: nnx.merge(graph, params)(keys)
 

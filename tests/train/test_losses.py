@@ -13,12 +13,12 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from flax import nnx
 
 import splitstep as ss
 from splitstep._jax.forward_backward import ForwardBackward
 from splitstep.testing import assert_close
 from tests.cluster.memory import run_cluster
+from tests.libraries import import_nnx
 
 pytestmark = pytest.mark.heavy
 
@@ -32,6 +32,7 @@ def loss_fn(params, ids):
 
 
 def test_trainers_draw_their_own_dropout_masks_and_verify_agrees(capsys):
+    nnx = import_nnx()
     model = nnx.Sequential(nnx.Embed(100, 64, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=nnx.Rngs(1)))
     graph, params, rest = nnx.split(model, nnx.Param, ...)
 

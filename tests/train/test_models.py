@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax import lax
 
 import splitstep as ss
 from splitstep.testing import assert_close
+from tests.libraries import import_nnx
 from tests.transpiler.tables_support import normal, random_term
 
 ROWS = 4201  # With 4 columns, enough for a block on each server.
@@ -216,6 +216,7 @@ def linen():
 
 
 def nnx_with_dropout():
+    nnx = import_nnx()
     rngs = nnx.Rngs(0)
     embed = nnx.Embed(ROWS, 4, param_dtype=float, embedding_init=lambda *_: normal(ROWS, 4), rngs=rngs)
     graph, params, rest = nnx.split(nnx.Sequential(embed, nnx.Dropout(0.5, rngs=rngs)), nnx.Param, ...)

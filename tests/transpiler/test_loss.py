@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx, struct
+from flax import struct
 from jax import lax
 
 from splitstep._jax.transpiler.calls import flatten_call
 from splitstep._jax.transpiler.leaves import take_apart
 from splitstep._jax.transpiler.loss.programs import trace_loss
 from splitstep._jax.transpiler.model import trace_model
+from tests.libraries import import_nnx
 from tests.transpiler.tables_support import quick_jit
 
 IDS = np.arange(4)
@@ -107,6 +108,7 @@ def split_stream(draw, key):
 
 
 def nnx_stream():
+    nnx = import_nnx()
     graph, state = nnx.split(nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
 
     def advance(state, ones):

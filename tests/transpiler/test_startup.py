@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax import random
 from jax.extend.random import threefry2x32_p
 from jax.nn import initializers
@@ -18,6 +17,7 @@ from jax.nn import initializers
 from splitstep._jax.transpiler.init.split import split_startup
 from splitstep._jax.transpiler.leaves import take_apart
 from splitstep._jax.transpiler.optimizer.split import split_optimizer
+from tests.libraries import import_nnx
 
 pytestmark = pytest.mark.heavy
 
@@ -127,7 +127,7 @@ INITS = {
         lambda x, key: jnp.unstack(x, axis=1)[2],
     ),
     "linen": lambda key: nn.Sequential([nn.Embed(ROWS, 6), nn.Dense(ROWS)]).init(key, jnp.zeros(2, int)),
-    "nnx": lambda key: nnx.state(nnx.Embed(ROWS, 6, rngs=nnx.Rngs(key))),
+    "nnx": lambda key: (nnx := import_nnx()).state(nnx.Embed(ROWS, 6, rngs=nnx.Rngs(key))),
     "equinox": with_own_keys(
         lambda key: eqx.nn.Embedding(ROWS, 6, key=key), lambda key: eqx.nn.Linear(6, ROWS, key=key)
     ),

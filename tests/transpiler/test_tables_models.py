@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
+from tests.libraries import import_nnx
 from tests.transpiler.tables_support import Split, normal, random_term
 
 IDS = np.array([[3, 9, 3], [0, -2, 7]], np.int32)
@@ -59,8 +59,11 @@ def test_linen_with_tied_weights():
     assert result.dense["['params']['embed']['embedding']"].startswith("looked up, but also used whole")
 
 
-@pytest.mark.parametrize("transform", [lambda fn: fn, nnx.jit, nnx.remat], ids=["plain", "jit", "remat"])
+@pytest.mark.parametrize("transform", ["plain", "jit", "remat"])
 def test_nnx(transform):
+    nnx = import_nnx()
+    transform = {"plain": lambda fn: fn, "jit": nnx.jit, "remat": nnx.remat}[transform]
+
     def build():
         return nnx.Sequential(nnx.Embed(20, 4, rngs=nnx.Rngs(0)), nnx.Linear(4, 2, rngs=nnx.Rngs(1)))
 
