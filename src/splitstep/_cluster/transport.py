@@ -6,9 +6,10 @@ methods. A method that returns a `concurrent.futures.Future` is answered when th
 
 import contextlib
 import os
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from splitstep._cluster.errors import JobError
 from splitstep._cluster.settings import COORDINATOR, Settings
@@ -16,6 +17,7 @@ from splitstep._cluster.settings import COORDINATOR, Settings
 if TYPE_CHECKING:  # A job of one process loads no RPC.
     from splitstep.rpc._agent import Agent
 
+T = TypeVar("T")
 JOIN_SECONDS = 600.0
 _LEAVE_SECONDS = 5.0
 
@@ -85,18 +87,12 @@ class RpcTransport:
         self.agent.on_worker_lost(lambda error: endpoint.on_lost(error.worker))
 
     def call(self, process: str, request: Request, timeout: float | None) -> Any:
-        with self._translated(process):
-            return self.agent.rpc_sync(process, _serve, request, timeout=timeout or 0)
+        call = partial(self.agent.rpc_sync, process, _serve, request, timeout=timeout or 0)
+        return self._translated(process, call)
 
     def send(self, process: str, request: Request, timeout: float | None) -> Callable[[], Any]:
-        with self._translated(process):
-            future = self.agent.rpc_async(process, _serve, request, timeout=timeout or 0)
-
-        def wait() -> Any:
-            with self._translated(process):
-                return future.wait()
-
-        return wait
+        start = partial(self.agent.rpc_async, process, _serve, request, timeout=timeout or 0)
+        return partial(self._translated, process, self._translated(process, start).wait)
 
     def close(self, graceful: bool) -> None:
         if not self._open:
@@ -105,10 +101,10 @@ class RpcTransport:
         with contextlib.suppress(TimeoutError):  # The job is over, so a frozen process holds nobody up.
             self.agent.shutdown(graceful=graceful, timeout=_LEAVE_SECONDS)
 
-    @contextlib.contextmanager
-    def _translated(self, process: str) -> Iterator[None]:
+    def _translated(self, process: str, work: Callable[[], T]) -> T:
+        """Returns `work()`, and turns RPC's errors about `process` into the job's."""
         try:
-            yield
+            return work()
         except (RuntimeError, TimeoutError) as error:
             from splitstep.rpc import RpcTimeoutError, WorkerLostError
 

@@ -56,7 +56,7 @@ class ArraySpec:
         return f"{self.dtype}[{', '.join(map(str, self.shape))}]"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Rows:
     """Some distinct rows of a partition: their ids within it, and one value for each."""
 

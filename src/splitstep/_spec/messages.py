@@ -3,6 +3,8 @@
 A trainer pulls, computes, pushes its gradient to the shards, and reports to the coordinator. The coordinator
 makes a commit of the reports, and sends it to the shards. Only a commit changes the model. Commits are
 numbered from 1, and the *version* of a shard is the number of the last one that it has applied.
+
+The dataclasses have no `slots`, with which pickling them would run Python code.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -35,7 +37,7 @@ class PushId(NamedTuple):
     sequence: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Push:
     """One trainer's unscaled gradient for one shard, which stages it until a commit names it."""
 
@@ -45,7 +47,7 @@ class Push:
     taken_at: Gradients = field(default_factory=dict)  # With `compensation`: the params as they were pulled.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Update:
     """Which `UpdateRule` a commit runs, and with what. No field may need a framework to be unpickled."""
 
@@ -56,7 +58,7 @@ class Update:
     facts: Mapping[str, str] = field(default_factory=dict)  # What the reports of one commit must agree on.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class StepReport:
     """One trainer's weight, loss and state for a step. A trainer whose batch has weight 0 sends `None`."""
 
@@ -74,12 +76,12 @@ class StepReport:
     used: frozenset[int] = frozenset()  # The front end's own numbers for the params that have a gradient.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class RuleWanted:
     """The coordinator's answer to a report whose rule the servers lack: install it, and report again."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Commit:
     """One change of the model: a rule applied to a weighted sum of pushes, added in the order given."""
 
@@ -89,7 +91,7 @@ class Commit:
     tables: frozenset[int]  # The params that the loss has used as tables so far, on any trainer.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Partials:
     """One shard's part of some reductions within a commit, such as its part of a global norm."""
 
@@ -101,7 +103,7 @@ class Partials:
     combine: Sequence[str]  # The name of a NumPy ufunc for each value.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class StepSummary:
     """What the reports of one commit add up to. Its size does not depend on how many there were."""
 
@@ -137,7 +139,7 @@ class CollectiveResult(NamedTuple):
     value: Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Committed:
     """Where a model stands, as the coordinator tells a trainer."""
 
