@@ -15,11 +15,16 @@ demo: $(VENV)/.examples
 	$(BIN)/splitstep run --trainers 2 --servers 2 examples/movielens.py
 
 # JAX's compiled programs are kept between runs, so only the first is slow.
+KEEP_CACHE = JAX_COMPILATION_CACHE_DIR=$(VENV)/jax-cache
+UNOPTIMIZED = $(BIN)/pytest -n 2 --dist worksteal --quick-compiling -m "not (processes or optimized or long)"
 quick: lint
-	JAX_COMPILATION_CACHE_DIR=$(VENV)/jax-cache $(BIN)/pytest -n 2 -m "not (processes or heavy or long)"
+	$(KEEP_CACHE) $(UNOPTIMIZED)
+	$(KEEP_CACHE) $(BIN)/pytest -n 2 -m "optimized and not (processes or long)" \
+		$$(grep -rl --include='test_*.py' mark.optimized tests)
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not long"
+	$(UNOPTIMIZED)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "(processes or optimized) and not long"
 
 long: $(VENV)/.dev
 	$(BIN)/pytest -n 2 -m long

@@ -4,7 +4,13 @@ import tempfile
 
 import pytest
 
-from tests.jobs import HALF_WRITTEN
+from tests.jobs import HALF_WRITTEN, QUICK_COMPILING
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick-compiling", action="store_true", help="XLA optimises nothing, which suits tiny programs."
+    )
 
 
 def pytest_configure(config):
@@ -13,6 +19,8 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", ignored)
     if hasattr(config, "workerinput"):  # A worker of xdist inherits the environment.
         return
+    if config.getoption("--quick-compiling"):
+        os.environ.update(QUICK_COMPILING)
     folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     config.add_cleanup(folder.cleanup)
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", folder.name)
@@ -20,9 +28,15 @@ def pytest_configure(config):
     os.environ["PYTHONWARNINGS"] = ",".join(filter(None, [os.environ.get("PYTHONWARNINGS"), ignored]))
 
 
-def pytest_collection_finish():
-    """Spares each garbage collection a walk through JAX, PyTorch and Ray."""
-    gc.freeze()
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Spares each garbage collection a walk through JAX, PyTorch and Ray, also while they are imported."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ import optax
 
 import splitstep as ss
 from splitstep.testing import assert_close
+from tests.compiling import own_compiling
 
 ROWS, WIDTH = 4000, 20  # Enough for its rows to lag under Adam.
 OPTIMIZERS = {
@@ -51,7 +52,7 @@ def everything(trainer):
 @functools.cache
 def history(optimizer="adagrad", steps=24):
     """All the values after each count of steps, in one process that never saves."""
-    with make(optimizer) as trainer:
+    with own_compiling(), make(optimizer) as trainer:
         return [train(trainer, step) or everything(trainer) for step in range(steps + 1)]
 
 

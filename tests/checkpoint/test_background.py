@@ -20,8 +20,6 @@ from tests.checkpoint.model import WIDTH, assert_holds, everything, history, ids
 from tests.cluster.memory import run_cluster
 from tests.jobs import DEADLINE
 
-pytestmark = pytest.mark.heavy
-
 
 class Gate:
     """Holds the shards' writing up until it is opened, and then fails it if there is an `error`."""
@@ -156,6 +154,7 @@ def test_sigterm_waits_for_the_background_save_and_makes_its_own(tmp_path, last)
 
 
 @pytest.mark.parametrize("optimizer", ["adagrad", "adam"])
+@pytest.mark.optimized
 def test_every_step_of_an_incremental_series_resumes_to_the_same_bits_in_any_layout(tmp_path, optimizer):
     root, expected = tmp_path / "run", history(optimizer)
     with make(optimizer, checkpoint=ss.Checkpoint(root, 1, keep=None, incremental=True)) as trainer:

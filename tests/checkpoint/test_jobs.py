@@ -14,7 +14,6 @@ from tests.jobs import start_job
 from tests.launch.networks import network
 
 pytestmark = [
-    pytest.mark.heavy,
     pytest.mark.filterwarnings("ignore:Every step updates all the rows", "ignore:Every trainer began"),
 ]
 SCRIPT = Path(scenarios.__file__)

@@ -16,9 +16,8 @@ from splitstep import _checkpoint as ck
 from splitstep._checkpoint import columns, storage
 from splitstep.testing import assert_close
 from tests.checkpoint.helpers import damage, files_in
+from tests.compiling import own_compiling
 from tests.jobs import HALF_WRITTEN, start_command
-
-pytestmark = pytest.mark.heavy
 
 ADAM = optax.adam(optax.linear_schedule(0.1, 0.01, 8))
 
@@ -84,6 +83,7 @@ def four_steps(tmp_path_factory):
     return folder
 
 
+@pytest.mark.optimized
 def test_a_resumed_run_has_the_bits_of_an_unbroken_one_with_state_seed_and_extra(tmp_path):
     def run(folder, until, seed):
         checkpoint = ss.Checkpoint(tmp_path / folder, every=2, keep=2)
@@ -95,7 +95,8 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one_with_state_seed_and_extra
                 trainer.step(ids_of(step), trainer.key())
         return first, trainer.extra, everything(trainer)
 
-    *_, unbroken = run("unbroken", 9, seed=3)
+    with own_compiling():
+        *_, unbroken = run("unbroken", 9, seed=3)
     run("broken", 7, seed=3)
     assert steps_in(tmp_path / "broken") == [6, 7]
     first, extra, resumed = run("broken", 9, seed=4)

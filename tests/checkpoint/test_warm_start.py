@@ -15,8 +15,6 @@ from tests.checkpoint import model
 from tests.checkpoint.model import ROWS, WIDTH, ids_of
 from tests.cluster.memory import run_cluster
 
-pytestmark = pytest.mark.heavy
-
 STEPS, MORE = 5, 401
 ADAM = optax.chain(optax.clip_by_global_norm(1.0), model.OPTIMIZERS["adam"])
 STATE = {"mean": jnp.zeros(()), "seen": jnp.zeros((), int)}

@@ -9,8 +9,10 @@ import concurrent.futures
 import contextlib
 import contextvars
 import pickle
+import queue
 import random
 import threading
+import time
 from collections import Counter
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import replace
@@ -58,6 +60,7 @@ class Network:
         self.delivered = Counter()
         self.watch = self.on_lost = lambda _: None
         self.lost = set()
+        self.threads = _Threads()
         self._random = None if seed is None else random.Random(seed)
         self._endpoints, self._unanswered, self._frozen = {}, {}, {}
         self._lock = threading.RLock()
@@ -68,7 +71,7 @@ class Network:
         return _Transport(self, settings.address, endpoint)
 
     def post(self, sender, receiver, request):
-        answer, data = Future(), cloudpickle.dumps(request)
+        answer, data = Future(), _pickled(request)
         method = getattr(request.method, "__name__", "")
         message = Message(
             "send", sender, receiver, method, request.args[1].kind if method == "collective" else None
@@ -82,7 +85,7 @@ class Network:
             delays = self._delays(method)
             self.delivered[method] += len(delays)
         for delay in delays:
-            _later(delay, self._deliver, message, data, answer)
+            self.threads.later(delay, self._deliver, message, data, answer)
         return answer
 
     def lose(self, address):
@@ -102,7 +105,7 @@ class Network:
                 self._settle(answer, None)
             self.on_lost(address)
 
-        _later(0, notice)
+        self.threads.later(0, notice)
 
     def freeze(self, address):
         """Holds back all that a process sends or is sent."""
@@ -123,7 +126,7 @@ class Network:
             with self._lock:
                 self.watch(message._replace(moment="reply"))
                 delivered = not self.lost & {message.sender, message.receiver}
-            self._settle(answer, cloudpickle.dumps((result, failed)) if delivered else None)
+            self._settle(answer, _pickled((result, failed)) if delivered else None)
 
         for address in message.sender, message.receiver:
             if (thawed := self._frozen.get(address)) is not None:
@@ -147,10 +150,46 @@ class Network:
             answer.set_result(data)
 
 
-def _later(seconds, function, *args):
-    timer = threading.Timer(seconds, function, args)
-    timer.daemon = True
-    timer.start()
+def _pickled(value):
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)  # Several times as fast.
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return cloudpickle.dumps(value)
+
+
+class _Threads:
+    """Gives each call a thread. Starting one costs more than most calls, so idle ones are reused."""
+
+    def __init__(self):
+        self._idle, self._closed = [], False
+        self._lock = threading.Lock()
+
+    def later(self, seconds, function, *args):
+        with self._lock:
+            calls = self._idle.pop() if self._idle else None
+        if calls is None:
+            calls = queue.SimpleQueue()
+            threading.Thread(target=self._work, args=(calls,), daemon=True).start()
+        calls.put((seconds, function, args))
+
+    def close(self):
+        """Ends the idle threads, and each other when its call returns."""
+        with self._lock:
+            self._closed = True
+            while self._idle:
+                self._idle.pop().put(None)
+
+    def _work(self, calls):
+        while call := calls.get():
+            seconds, function, args = call
+            if seconds:
+                time.sleep(seconds)
+            function(*args)
+            del call, function, args  # Tests check what is freed.
+            with self._lock:
+                if self._closed:
+                    return
+                self._idle.append(calls)
 
 
 class _Transport:
@@ -195,6 +234,7 @@ class _Cluster:
     def run(self):
         settings = self._settings
         with contextlib.ExitStack() as stack:
+            stack.callback(self._network.threads.close)
             if settings.has_coordinator:
                 context = self._coordinator = ProcessContext(replace(settings, role=COORDINATOR))
                 stack.enter_context(context.joined(self._network.connect))
@@ -215,7 +255,7 @@ class _Cluster:
     def _hear(self, news, address):
         if news == "lost":
             self._network.thaw(address)  # What it has sent meanwhile must not count.
-            _later(0.01, self._network.lose, address)
+            self._network.threads.later(0.01, self._network.lose, address)
 
     def _replace(self, address):
         name, _, incarnation = address.partition(":")

@@ -12,8 +12,6 @@ from tests.cluster.faults import After, strike
 from tests.cluster.memory import Network, run_cluster
 from tests.engine.numpy_frontend import ROWS, WIDTH, NumpyTrainer, batch_of
 
-pytestmark = pytest.mark.heavy
-
 STEPS = [9, 7, 7]  # Of each trainer, so that some of them are made while others have joined.
 
 

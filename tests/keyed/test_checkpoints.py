@@ -14,6 +14,7 @@ from splitstep._checkpoint import MismatchError, open_checkpoint
 from splitstep._cli import app
 from splitstep.testing import assert_close
 from tests.cluster.memory import run_cluster
+from tests.compiling import own_compiling
 from tests.jobs import QUICK_COMPILING, run_job
 from tests.keyed.jax_model import init, look_up, loss_fn, make_trainer
 from tests.keyed.reference import KEYS, Dictionary, batches
@@ -36,7 +37,7 @@ def run(tmp_path_factory):
     """An incremental checkpoint, its step, and the run's values at each step."""
     root, values = tmp_path_factory.mktemp("keyed"), {}
     checkpoint = ss.Checkpoint(root, every=2, keep=20, incremental=True)
-    with make_trainer(ADAM, AGING, checkpoint=checkpoint) as trainer:
+    with own_compiling(), make_trainer(ADAM, AGING, checkpoint=checkpoint) as trainer:
         for batch in BATCHES:
             trainer.step(batch)
             values[trainer.step_count] = values_of(trainer)
@@ -47,6 +48,7 @@ def run(tmp_path_factory):
 
 
 @pytest.mark.parametrize("servers", [0, 3])
+@pytest.mark.optimized
 def test_a_job_resumes_in_any_layout_with_the_same_bits(run, servers, tmp_path):
     path, step, values = run
 

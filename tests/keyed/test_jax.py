@@ -14,8 +14,6 @@ from tests.keyed.jax_model import compare, init, look_up, loss_fn, make_trainer
 from tests.keyed.reference import KEYS, batches
 from tests.libraries import import_nnx
 
-pytestmark = pytest.mark.heavy
-
 AGING = {"admit": 3, "expire": 4, "padding": -1}
 SOFT_DECAY = optax.stateless(lambda grads, params: jax.tree.map(lambda g, p: g + jnp.tanh(p), grads, params))
 OPTIMIZERS = {

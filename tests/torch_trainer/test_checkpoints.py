@@ -17,8 +17,6 @@ from tests.cluster.memory import run_cluster
 from tests.torch_trainer import cases
 from tests.torch_trainer.cases import Case, assert_same, batch, build, final_values, train, using
 
-pytestmark = pytest.mark.heavy
-
 ADAM = replace(
     cases.in_float32(using(optim.AdamW, 0.01)), scheduler=lambda o: lr_scheduler.MultiStepLR(o, [2, 5, 9])
 )

@@ -16,8 +16,6 @@ from tests.cluster.memory import run_cluster
 from tests.keyed.reference import KEYS, Dictionary, batches
 from tests.torch_trainer.cases import SEEDING, RowWiseAdagrad, assert_same
 
-pytestmark = pytest.mark.heavy
-
 PATH, STEPS = "table.weight", 12
 BATCHES = [(torch.from_numpy(b["keys"]), torch.from_numpy(b["target"])) for b in batches(STEPS)]
 ALL = torch.from_numpy(KEYS)

@@ -10,7 +10,7 @@ from splitstep.torch._trainer import deferred
 from tests.cluster.memory import run_cluster
 from tests.torch_trainer.cases import CASES, assert_same, run
 
-pytestmark = [pytest.mark.heavy, pytest.mark.filterwarnings("ignore:.* reads all of the table")]
+pytestmark = pytest.mark.filterwarnings("ignore:.* reads all of the table")
 
 
 @pytest.fixture(autouse=True)

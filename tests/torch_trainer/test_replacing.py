@@ -18,8 +18,6 @@ from tests.engine.test_replacing import random_faults
 from tests.torch_trainer import cases
 from tests.torch_trainer.cases import assert_same
 
-pytestmark = pytest.mark.heavy
-
 BATCHES = [[3, 1], [1, 2]]  # By epoch and trainer, so that each is once left behind in `join`.
 OPTIONS = {"replaceable": True, "copies": 2}
 

@@ -10,8 +10,6 @@ from tests.cluster.memory import run_cluster
 from tests.jobs import ROOT
 from tests.test_docs import code_of
 
-pytestmark = pytest.mark.heavy
-
 
 @pytest.fixture(scope="module")
 def recipe(tmp_path_factory):

@@ -11,8 +11,6 @@ import splitstep as ss
 from splitstep._checkpoint import open_checkpoint
 from tests.cluster.memory import run_cluster
 
-pytestmark = pytest.mark.heavy
-
 STRATEGIES = [
     ss.AllReduce(),
     ss.Servers(),

@@ -20,8 +20,6 @@ from splitstep.testing import assert_close
 from tests.cluster.memory import run_cluster
 from tests.libraries import import_nnx
 
-pytestmark = pytest.mark.heavy
-
 IDS = np.arange(4)
 PARAMS = {"table": np.ones((50, 4), np.float32), "w": np.ones(4, np.float32)}
 SGD = optax.sgd(0.1)

@@ -40,7 +40,7 @@ def quick_compiles():
     jax.config.update("jax_disable_most_optimizations", before)
 
 
-pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("float64")]
+pytestmark = pytest.mark.usefixtures("float64")
 
 
 def make_batch(seed, size=6, distinct=ROWS):

@@ -6,14 +6,11 @@ import time
 import jax
 import numpy as np
 import optax
-import pytest
 
 import splitstep as ss
 from splitstep.testing import assert_close
 from tests.train.plain import Plain, batch_of, init, loss_fn, staircase
 from tests.train.scenarios import Scenarios
-
-pytestmark = pytest.mark.heavy
 
 scenario = Scenarios("tests.train.test_modes")
 UNBOUNDED = ss.Servers(staleness=None)

@@ -15,8 +15,6 @@ from splitstep.testing import assert_close
 from tests.cluster.memory import run_cluster
 from tests.transpiler.tables_support import quick_jit
 
-pytestmark = pytest.mark.heavy
-
 LISTS = [[3, 1, 3], [], [7], [], [0, 2], []]
 TABLE = np.random.default_rng(0).integers(3, size=(20, 4)).astype(np.float32)  # With ties for "max".
 

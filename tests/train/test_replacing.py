@@ -10,8 +10,7 @@ import pytest
 import splitstep as ss
 from tests.cluster.faults import After, strike
 from tests.cluster.memory import Network, run_cluster
-
-pytestmark = pytest.mark.heavy
+from tests.compiling import own_compiling
 
 ROWS = 20_000  # Enough for both servers to hold some.
 START = {
@@ -71,7 +70,8 @@ def train(job, folder):
 
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
-    results = run_cluster(functools.partial(train, folder=tmp_path_factory.mktemp("job")), 2, 2)
+    with own_compiling():
+        results = run_cluster(functools.partial(train, folder=tmp_path_factory.mktemp("job")), 2, 2)
     assert results[0][0] == 12
     return results
 

@@ -15,8 +15,6 @@ from tests.cluster.memory import Network, run_cluster
 from tests.train.plain import ROWS, Plain, batch_of, errors, init, joined, loss_fn, predict, staircase
 from tests.train.scenarios import Scenarios
 
-pytestmark = pytest.mark.heavy
-
 scenario = Scenarios("tests.train.test_synchronous")
 SIZES = (13, 13, 13, 13, 13, 5)  # Two trainers get 7 and 6 examples, and the last batch is shorter.
 

@@ -12,9 +12,8 @@ from splitstep._jax.rule import OptaxRule
 from splitstep._tables.store import Store
 from splitstep.testing import assert_close
 from tests.cluster.memory import run_cluster
+from tests.compiling import own_compiling
 from tests.train.plain import Plain
-
-pytestmark = pytest.mark.heavy
 
 ROWS, WIDTH, STEPS = 8200, 8, 24  # Just large enough to be caught up.
 ADAMW = optax.adamw(optax.cosine_decay_schedule(0.02, STEPS), weight_decay=0.1)
@@ -44,7 +43,7 @@ def train(trainer, steps):
 
 @pytest.fixture(scope="module")
 def undisturbed():
-    with ss.Trainer(loss_fn, ADAMW, init) as trainer:
+    with own_compiling(), ss.Trainer(loss_fn, ADAMW, init) as trainer:
         return train(trainer, range(STEPS))
 
 
@@ -72,6 +71,7 @@ def test_clipped_adamw_gives_optaxs_numbers_and_never_sweeps(trainers, servers, 
     assert len(swept) >= STEPS and not any(swept)
 
 
+@pytest.mark.optimized
 def test_reading_and_the_count_of_servers_change_no_bit(undisturbed):
     def script(job):
         with ss.Trainer(loss_fn, ADAMW, init) as trainer:
@@ -85,6 +85,7 @@ def test_reading_and_the_count_of_servers_change_no_bit(undisturbed):
     assert_close(found, undisturbed, rtol=0, atol=0)
 
 
+@pytest.mark.optimized
 def test_resuming_on_other_servers_gives_the_same_bits(undisturbed, tmp_path):
     def until(stop):
         def script(job):

@@ -23,8 +23,6 @@ from tests.cluster.memory import run_cluster
 from tests.jobs import HALF_WRITTEN
 from tests.train.plain import ROWS, Plain, batch_of, init, lookup, loss_fn, predict, small, staircase
 
-pytestmark = pytest.mark.heavy
-
 
 @pytest.fixture(scope="class", params=[0, pytest.param(2, marks=pytest.mark.processes)])
 def shared_servers(request):

@@ -20,8 +20,6 @@ from tests.transpiler.optimizer_shards import (
     sparse_grads,
 )
 
-pytestmark = pytest.mark.heavy
-
 SHAPES = {"bias": (3,), "table": (7, 4)}
 TABLE = 1
 PARTITIONED = [[0, 1], [1, 0]]

@@ -23,8 +23,6 @@ from splitstep._tables.store import Store
 from splitstep._tables.updates import Untouched
 from tests.transpiler.optimizer_shards import Cluster, check_parity, jit, model_of, plain_stepper
 
-pytestmark = pytest.mark.heavy
-
 ROWS, WIDTH = SMALLEST_CAUGHT_UP // 8, 8
 TABLE = 1
 RATE = optax.warmup_cosine_decay_schedule(0.0, 0.02, 10, 150, 0.002)
@@ -52,6 +50,7 @@ CAUGHT_UP = {
 
 
 @pytest.mark.parametrize("name", CAUGHT_UP)
+@pytest.mark.optimized
 def test_caught_up_rows_are_as_near_to_float64_as_optax_is(name):
     optimizer, rng = CAUGHT_UP[name], np.random.default_rng(1)
     cluster = Cluster(optimizer, start(), [[0], [1, 0]])
@@ -96,6 +95,7 @@ def on_matrices(change):
     return optax.stateless_with_tree_map(lambda g, p: change(g, p) if g.ndim == 2 else g)
 
 
+@pytest.mark.optimized
 def test_every_operation_and_reduction_that_lowers():
     def change(g, p):
         x = jnp.where((g > 0) & ~(p <= -1) | (g == p) | (p >= 1), -g, jnp.sign(p)) + (g != 0) * abs(p) ** 0.5
@@ -238,6 +238,7 @@ def test_the_work_before_the_first_step_is_linear_in_the_count_of_params(monkeyp
     assert many < 4 * few
 
 
+@pytest.mark.optimized
 def test_tables_of_like_sizes_are_made_by_one_program_with_their_own_bits(monkeypatch):
     monkeypatch.setattr(start_programs, "PIECE_SIZE", 5000)
 

@@ -13,7 +13,7 @@ from optax import contrib
 
 from tests.transpiler.optimizer_shards import check_parity, random_params, sparse_grads
 
-pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("x64")]
+pytestmark = pytest.mark.usefixtures("x64")
 
 SHAPES = {"bias": (3,), "table": (7, 4)}
 MASK = {"bias": False, "table": True}

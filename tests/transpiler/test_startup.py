@@ -19,7 +19,7 @@ from splitstep._jax.transpiler.leaves import take_apart
 from splitstep._jax.transpiler.optimizer.split import split_optimizer
 from tests.libraries import import_nnx
 
-pytestmark = pytest.mark.heavy
+pytestmark = pytest.mark.optimized
 
 ROWS = 1203
 SHAPE = (ROWS, 6)

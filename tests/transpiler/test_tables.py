@@ -18,7 +18,7 @@ from tests.transpiler.tables_support import Split, normal
 IDS = np.array([[3, 9, 3], [0, -2, 7]], np.int32)
 
 
-pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("float64")]
+pytestmark = pytest.mark.usefixtures("float64")
 
 
 def split(read, ids=IDS):

@@ -15,7 +15,7 @@ IDS = np.array([[3, 9, 3], [0, -2, 7]], np.int32)
 KEY = jax.random.key(0)
 
 
-pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("float64")]
+pytestmark = pytest.mark.usefixtures("float64")
 
 
 def filled(init):
