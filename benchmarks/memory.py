@@ -1,9 +1,12 @@
 """The ctr workload with a table ten times as large, on 1 trainer and 2 servers. It needs 20 GB of memory.
 
-Peaks are of resident memory, start-up included. `python -m benchmarks.memory ROWS` tries another size.
+Peaks are of resident memory, start-up included. The first pass over the batches is timed apart, since a
+virtual machine may be slow to read each page for the first time. `python -m benchmarks.memory ROWS` tries
+another size.
 """
 
 import sys
+from dataclasses import replace
 
 import psutil
 
@@ -26,21 +29,22 @@ def run(rows: int = 10 * workload.ROWS) -> list[Row]:
         needed = (rows + small_rows) * row_bytes + _PROCESSES_BYTES
         if needed > psutil.virtual_memory().available:
             raise MemoryError(f"{name} at {rows:,} rows needs {needed / 1e9:.0f} GB of free memory.")
-        large, small = race(
-            {
-                label: splitstep(label, "--rows", str(count), *flags, servers=SERVERS)
-                for count in (rows, small_rows)
-                for label in [f"{name}, {count:,} rows"]
-            }
-        ).values()
+        contestants = {}
+        for count in (rows, small_rows):
+            one = splitstep(f"{name}, {count:,} rows", "--rows", str(count), *flags, servers=SERVERS)
+            contestants[one.label] = replace(one, warm_up_steps=workload.BATCHES)
+        large, small = race(contestants, rounds=21).values()
         case, share = f"{name}, {rows:,} rows", rows * row_bytes / SERVERS
         large_ms, small_ms = (1e3 * workload.EXAMPLES / one.examples_per_second for one in (large, small))
+        large_first, small_first = (1e3 * one.warm_up_seconds / workload.BATCHES for one in (large, small))
+        first = f"{case}: each of the first {workload.BATCHES} steps"
         found += [
             Row(
                 f"{case}: a server's peak", large.other_peak_bytes / 1e6, "MB", "its share", share / 1e6, True
             ),
             Row(f"{case}: the trainer's peak", large.trainer_peak_bytes / 1e6, "MB"),
             Row(f"{case}: a step", large_ms, "ms", f"{small_rows:,} rows", small_ms, True),
+            Row(first, large_first, "ms", f"{small_rows:,} rows", small_first, True),
             Row(f"{case}: launch to first step", large.first_step_seconds, "s"),
         ]
     return found

@@ -22,7 +22,7 @@ from benchmarks.harness import interleave
 from benchmarks.revisions import ROOT
 
 _DEADLINE = 300
-_WARM_UP_STEPS = 8
+_FIRST_TURN_STEPS = 8
 _LEAST_STEPS = 4
 _LOSS_MUST_FALL_TO = 0.9
 _STAY_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo", "NO_GCE_CHECK": "true"}
@@ -42,12 +42,14 @@ class Contestant:
     drivers: int | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
     imports: Sequence[Path] = ()
+    warm_up_steps: int = 8
 
 
 @dataclass(frozen=True)
 class Result:
     examples_per_second: float
     first_step_seconds: float
+    warm_up_seconds: float
     trainer_peak_bytes: int
     other_peak_bytes: int  # Of the largest process that is not a trainer.
     steps: int  # In the timed turns.
@@ -70,8 +72,8 @@ class _Runner:
         self._connections: list[socket.socket] = []
         self._losses: list[float] = []
         self._trainer_pids: set[int] = set()
-        self._steps = _WARM_UP_STEPS
-        self._first_step_seconds = 0.0
+        self._steps = _FIRST_TURN_STEPS
+        self._first_step_seconds = self._warm_up_seconds = 0.0
         self._timed_steps = 0
         self._warm_bytes: dict[int, int] = {}
 
@@ -95,7 +97,8 @@ class _Runner:
                 self._connections.append(listener.accept()[0])
         self._train(1)
         self._first_step_seconds = time.perf_counter() - launched
-        self._train(_WARM_UP_STEPS)
+        self._train(contestant.warm_up_steps)
+        self._warm_up_seconds = time.perf_counter() - launched - self._first_step_seconds
         self.turn()
         self.turn()
         self._timed_steps, self._warm_bytes = 0, self._memory("VmRSS")
@@ -119,7 +122,8 @@ class _Runner:
         trainer_peak = max(peaks.pop(pid) for pid in self._trainer_pids)
         growth = max((now[pid] - self._warm_bytes.get(pid, 0) for pid in peaks), default=0)
         other_peak = max(peaks.values(), default=0)
-        return Result(speed, self._first_step_seconds, trainer_peak, other_peak, self._timed_steps, growth)
+        seconds = self._first_step_seconds, self._warm_up_seconds
+        return Result(speed, *seconds, trainer_peak, other_peak, self._timed_steps, growth)
 
     def stop(self) -> None:
         self._signal(signal.SIGKILL)
