@@ -119,7 +119,7 @@ def started(mode: str, trainers: int, servers: int, released: bool = False) -> I
 
 
 def run(quick: bool = False, only: list[str] | None = None) -> list[Row]:
-    steps, rounds = (5, 1) if quick else (12, 21)
+    steps, rounds = (5, 1) if quick else (12, 15)
     with contextlib.ExitStack() as stack:
         contestants = {name: stack.enter_context(started(*CONTESTANTS[name])) for name in only or CONTESTANTS}
         for contestant in contestants.values():

@@ -113,7 +113,7 @@ def ask(pair: Pair, measure: str, seconds: float) -> float:
 
 
 def run(quick: bool = False) -> list[Row]:
-    rounds, seconds = (3, 0.1) if quick else (21, 0.5)
+    rounds, seconds = (3, 0.1) if quick else (21, 0.2)
     rows = []
     with contextlib.ExitStack() as stack:
         pairs = {name: stack.enter_context(start_pair(*pair)) for name, pair in PAIRS.items()}
