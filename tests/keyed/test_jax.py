@@ -92,6 +92,24 @@ def test_keys_reach_their_look_ups_whole(trainer, rows, name):
     np.testing.assert_array_equal(found, rows[np.searchsorted(KEYS, keys)])
 
 
+@pytest.mark.parametrize("x64", [False, True])
+def test_unsigned_keys_reach_their_look_ups_whole(x64):
+    """JAX 0.12's indexing clamps them to int32, which must not be taken for the user's own `minimum`."""
+
+    def function(params, keys):
+        reads = [MOVES[name][0](params["table"], keys) for name in ("take", "columns", "vmap", "map")]
+        return [params["table"][keys], *reads], params["table"][jnp.minimum(keys, 2**31 - 1)]
+
+    keys = KEYS.view(np.uint64)
+    with jax.enable_x64(x64):
+        trainer = make_trainer(optax.sgd(0.1))
+        found, clamped = trainer.apply(function, keys)
+        np.testing.assert_array_equal(found, [trainer.apply(look_up, KEYS)] * 5)
+        np.testing.assert_array_equal(
+            clamped, trainer.apply(look_up, keys.clip(max=2**31 - 1).astype(np.int64))
+        )
+
+
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64])
 def test_comparisons_are_true_and_results_keep_64_bits(trainer, dtype):
     def function(_, k):

@@ -74,6 +74,18 @@ class _PlusRows:
     rows: Array
 
 
+@dataclass(frozen=True)
+class _Saturated:
+    """`min(ids, 2**31 - 1)`, with which JAX 0.12's indexing readies unsigned ids for a cast to int32."""
+
+    eqn: JaxprEqn
+    ids: Value
+    limit: Array
+
+
+_FOLLOWED = (Keys, KeyedParam, _IsNegative, _PlusRows, _Saturated)
+
+
 class KeyRewriter:
     """An interpreter of jaxprs whose arguments may be `Keys` and `KeyedParam`s.
 
@@ -88,6 +100,7 @@ class KeyRewriter:
         self._declared_rows = declared_rows
         self._has_bags = has_bags
         self._around: list[JaxprEqn] = []
+        self._saturated: list[Keys] = []  # Each `_Saturated` that has been cast.
 
     def run(self, program: ClosedJaxpr, args: Sequence[Value]) -> list[Keys | Array]:
         return [self._resolve(result) for result in self._inline(program, args)]
@@ -127,7 +140,7 @@ class KeyRewriter:
 
     def _equation(self, eqn: JaxprEqn, operands: list[Value]) -> Sequence[Value]:
         name = eqn.primitive.name
-        followed = any(isinstance(each, Keys | KeyedParam | _IsNegative | _PlusRows) for each in operands)
+        followed = any(isinstance(each, _FOLLOWED) for each in operands)
         may_give_keys = followed or any(map(_is_integer, eqn.outvars))
         if may_give_keys and (results := self._enter(eqn, operands)) is not None:
             return results
@@ -150,6 +163,15 @@ class KeyRewriter:
                 return [replace(keys, array=wrapped[0], index=True)]
             case "add", [ids, rows] if _constant(rows) in self._declared_rows:
                 return [_PlusRows(eqn, ids, rows)]
+            case "min", [ids, limit] if _constant(limit) == 2**31 - 1 and _dtype(eqn.outvars[0]).kind == "u":
+                return [_Saturated(eqn, ids, limit)]
+            case "convert_element_type", [_Saturated() as low] if _dtype(eqn.outvars[0]) == np.int32:
+                keys = as_keys(self._resolve(low.ids))
+                (array,) = bind(eqn, bind(low.eqn, [keys.array, low.limit]))
+                self._saturated.append(replace(keys, array=array, index=True))
+                return self._saturated[-1:]
+            case "lt", [ids, zero] if _constant(zero) == 0 and any(ids is each for each in self._saturated):
+                return [_IsNegative(bind(eqn, [ids.array, zero])[0], ids)]  # False, whatever the top bits.
             case "lt", [ids, zero] if _constant(zero) == 0:
                 return [_IsNegative(self._compute(eqn, operands)[0], ids)]
         return self._compute(eqn, operands)
@@ -286,9 +308,10 @@ class KeyRewriter:
         return results
 
     def _resolve(self, value: Value) -> Keys | Array:
-        if isinstance(value, _PlusRows):
+        if isinstance(value, _PlusRows | _Saturated):
             self._around.append(value.eqn)
-            value = self._compute(value.eqn, [value.ids, value.rows])[0]
+            operand = value.rows if isinstance(value, _PlusRows) else value.limit
+            value = self._compute(value.eqn, [value.ids, operand])[0]
             self._around.pop()
         return value.array if isinstance(value, KeyedParam | _IsNegative) else value
 
@@ -321,6 +344,6 @@ def _same(first: Value, *others: Value) -> bool:
 
 def _constant(value: Value) -> int | None:
     """Return the value of an integer literal."""
-    if isinstance(value, Keys | KeyedParam | _IsNegative | _PlusRows | jax.Array) or np.ndim(value):
+    if isinstance(value, (*_FOLLOWED, jax.Array)) or np.ndim(value):
         return None
     return int(value) if np.asarray(value).dtype.kind in "iu" else None
