@@ -117,6 +117,7 @@ def test_format_1_is_read():
 
 def test_a_few_rows_take_little_memory(root):
     add(root, 1, rows=100_000 if root.has_folders else 20_000)
+    ss.Reader(str(root)).rows("t", [1])  # The first loads modules.
     tracemalloc.start()
     try:
         assert (ss.Reader(str(root)).rows("t", [0, 19_999]) == 1).all()

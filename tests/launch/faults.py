@@ -10,7 +10,6 @@ The seed fixes the layout, the way of saving, the victim, the signal and the mom
 import argparse
 import contextlib
 import functools
-import os
 import random
 import signal
 import sys
@@ -20,6 +19,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from splitstep._checkpoint import CheckpointError, list_series, open_checkpoint
 from splitstep._launch.options import LaunchOptions
@@ -139,22 +140,18 @@ def strike(job, fault, checkpoints, start_up_seconds):
     def watch_for(condition):
         wait_until(lambda: condition() or job.process.poll() is not None, interval=0.004)
 
-    pid = wait_until(lambda: job.workers().get(fault.victim))
-    victim = os.pidfd_open(pid)
-    try:
-        if fault.moment != "start-up":
-            job.wait_for("] from 0")
-            watch_for(lambda: f"] step {fault.step} " in job.so_far().stdout)
-        if fault.moment == "save":
-            before = set(checkpoints.iterdir())
-            last = f"] step {STEPS} "
-            watch_for(lambda: set(checkpoints.iterdir()) - before or last in job.so_far().stdout)
-        time.sleep(fault.delay * (start_up_seconds if fault.moment == "start-up" else 1))
-        steps = [int(folder.name.removeprefix("step-")) for folder in list_series(checkpoints)]
-        with contextlib.suppress(ProcessLookupError):  # It had finished.
-            signal.pidfd_send_signal(victim, fault.signal)
-    finally:
-        os.close(victim)
+    victim = psutil.Process(wait_until(lambda: job.workers().get(fault.victim)))
+    if fault.moment != "start-up":
+        job.wait_for("] from 0")
+        watch_for(lambda: f"] step {fault.step} " in job.so_far().stdout)
+    if fault.moment == "save":
+        before = set(checkpoints.iterdir())
+        last = f"] step {STEPS} "
+        watch_for(lambda: set(checkpoints.iterdir()) - before or last in job.so_far().stdout)
+    time.sleep(fault.delay * (start_up_seconds if fault.moment == "start-up" else 1))
+    steps = [int(folder.name.removeprefix("step-")) for folder in list_series(checkpoints)]
+    with contextlib.suppress(psutil.NoSuchProcess):  # It had finished.
+        victim.send_signal(fault.signal)
     return max(steps, default=0)
 
 

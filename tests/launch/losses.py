@@ -22,6 +22,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from tests.jobs import OWN_COMPILING, QUICK_COMPILING, run_job, start_job, wait_until
 
 STRIKES = 10
@@ -136,17 +138,14 @@ class _Striker:
         if strike.victims[0].startswith("server"):  # Or both copies of a shard would be gone.
             self._await(lambda: self._trickle(last_step) or self._servers_away() <= {*strike.victims}, 0.2)
         self._await(lambda: self._job.workers().keys() >= set(strike.victims))
-        with contextlib.ExitStack() as stack:
-            victims = [os.pidfd_open(self._job.workers()[name]) for name in strike.victims]
-            for victim in victims:
-                stack.callback(os.close, victim)
-            aim = last_step if at_the_end else self._slowest_step() + strike.steps_later
-            os.truncate(self._gate, last_step + at_the_end)
-            self._await(lambda: self._slowest_step() >= aim, 0.003)
-            time.sleep(strike.delay)
-            for victim in victims:
-                with contextlib.suppress(ProcessLookupError):
-                    signal.pidfd_send_signal(victim, strike.number)
+        victims = [psutil.Process(self._job.workers()[name]) for name in strike.victims]
+        aim = last_step if at_the_end else self._slowest_step() + strike.steps_later
+        os.truncate(self._gate, last_step + at_the_end)
+        self._await(lambda: self._slowest_step() >= aim, 0.003)
+        time.sleep(strike.delay)
+        for victim in victims:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                victim.send_signal(strike.number)
 
     def _await(self, condition, interval=0.05):
         with contextlib.suppress(AssertionError):

@@ -16,9 +16,11 @@ scenario = Scenarios("tests.train.test_modes")
 UNBOUNDED = ss.Servers(staleness=None)
 
 
-def in_turns(job, trainer, steps):
+def in_turns(job, trainer, steps, read_first=True):
     for step in range(steps):
         if step % job.trainers == job.index:
+            if read_first:  # Else the pull may overtake the other trainer's commit, as staleness allows.
+                trainer.params()
             trainer.step(batch_of(step))
         job.all_gather(None)
     trainer.join()
@@ -97,7 +99,7 @@ def another_trainers_step_may_change_the_states_dtype(job):
         return loss_fn(params, batch), (state + 1) / 2
 
     with ss.Trainer(loss, optax.sgd(0.1), init, strategy=UNBOUNDED, state=0) as trainer:
-        in_turns(job, trainer, 2)
+        in_turns(job, trainer, 2, read_first=False)
         assert trainer.state() == 0.75
 
 
