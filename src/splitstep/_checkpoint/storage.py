@@ -1,6 +1,7 @@
 """The one interface to folders and object stores, and its implementation for file systems."""
 
 import errno
+import io
 import mmap
 import os
 import posixpath
@@ -16,7 +17,6 @@ from splitstep._spec.arrays import NDArray
 
 # Elsewhere, as on NFS, a mapped file that another host deletes ends the process with SIGBUS.
 _LOCAL_FILE_SYSTEMS = frozenset({"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"})
-_BUFFER_BYTES = 4096  # Reads go past the buffer, and Python 3.14 would take 128 KiB for each.
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM)
 _WRITE_BACK_BYTES = 16 * 2**20
 
@@ -153,11 +153,11 @@ class LocalPath(Location):
         return os.path.isfile(self)
 
     def read(self, most_bytes: int) -> bytes:
-        with open(self, "rb", _BUFFER_BYTES) as file:
+        with _open_to_read(self) as file:
             return file.read(min(most_bytes, os.fstat(file.fileno()).st_size))
 
     def read_into(self, offset: int, out: NDArray) -> int:
-        with open(self, "rb", _BUFFER_BYTES) as file:
+        with _open_to_read(self) as file:
             file.seek(offset)
             return file.readinto(out.data)
 
@@ -231,7 +231,7 @@ class LocalPath(Location):
     def map(self) -> mmap.mmap | None:
         if _file_system(self.text) not in _LOCAL_FILE_SYSTEMS or not os.path.getsize(self):
             return None
-        with open(self, "rb", _BUFFER_BYTES) as file:
+        with _open_to_read(self) as file:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
@@ -259,10 +259,15 @@ class _FileStream:
             self._file.close()
 
 
+def _open_to_read(path: str | LocalPath) -> io.BufferedReader:
+    """Opens a file with a small buffer. Reads go past it, and Python 3.14 would take 128 KiB for each."""
+    return io.BufferedReader(io.FileIO(path), 4096)
+
+
 def _file_system(path: str) -> str | None:
     """Returns the type of the file system that holds `path`, if the system tells."""
     path, found, longest = os.path.realpath(path), None, 0
-    with suppress(OSError), open("/proc/self/mounts", "rb", _BUFFER_BYTES) as mounts:
+    with suppress(OSError), _open_to_read("/proc/self/mounts") as mounts:
         for _, escaped, kind, *_ in map(bytes.split, mounts):
             place = posixpath.join(os.fsdecode(escaped.decode("unicode_escape").encode("latin-1")), "")
             if path.startswith(place) and len(place) >= longest:
