@@ -98,16 +98,16 @@ def test_unsigned_keys_reach_their_look_ups_whole(x64):
 
     def function(params, keys):
         reads = [MOVES[name][0](params["table"], keys) for name in ("take", "columns", "vmap", "map")]
-        return [params["table"][keys], *reads], params["table"][jnp.minimum(keys, 2**31 - 1)]
+        least = jnp.minimum(keys, 2**31 - 1)
+        return [params["table"][keys], *reads], [params["table"][k] for k in (least, least.astype(np.int32))]
 
     keys = KEYS.view(np.uint64)
     with jax.enable_x64(x64):
         trainer = make_trainer(optax.sgd(0.1))
         found, clamped = trainer.apply(function, keys)
         np.testing.assert_array_equal(found, [trainer.apply(look_up, KEYS)] * 5)
-        np.testing.assert_array_equal(
-            clamped, trainer.apply(look_up, keys.clip(max=2**31 - 1).astype(np.int64))
-        )
+        least = keys.clip(max=2**31 - 1).astype(np.int64)
+        np.testing.assert_array_equal(clamped, [trainer.apply(look_up, least)] * 2)
 
 
 @pytest.mark.parametrize("dtype", [np.int64, np.uint64])

@@ -1,5 +1,6 @@
 """Small tools for reading, pruning and replaying jaxprs, shared by the passes."""
 
+import itertools
 import os
 import site
 import sysconfig
@@ -96,6 +97,14 @@ def source_line(equations: Sequence[JaxprEqn]) -> SourceLine | None:
     lines = [line for eqn in reversed(equations) for line in _traced_lines(eqn)]
     own = (line for line in lines if not line.file.startswith(_LIBRARIES))
     return next(own, lines[-1] if lines else None)
+
+
+def is_part_of_indexing(eqn: JaxprEqn) -> bool:
+    """Whether JAX's indexing made the equation, and not the user. With no record of that, it may have."""
+    traceback: Any = eqn.source_info.traceback
+    files = [frame.file_name for frame in traceback.frames] if traceback else []
+    inside_jax = itertools.takewhile(lambda file: file.startswith(_JAX), files)
+    return not files or any(os.path.basename(file) == "indexing.py" for file in inside_jax)
 
 
 def _traced_lines(eqn: JaxprEqn) -> Iterator[SourceLine]:

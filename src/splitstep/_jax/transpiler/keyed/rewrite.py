@@ -22,6 +22,7 @@ from splitstep._jax.transpiler.jaxprs import (
     closed,
     environment,
     in_place_of,
+    is_part_of_indexing,
     read,
     scan_counts,
     source_line,
@@ -163,7 +164,7 @@ class KeyRewriter:
                 return [replace(keys, array=wrapped[0], index=True)]
             case "add", [ids, rows] if _constant(rows) in self._declared_rows:
                 return [_PlusRows(eqn, ids, rows)]
-            case "min", [ids, limit] if _constant(limit) == 2**31 - 1 and _dtype(eqn.outvars[0]).kind == "u":
+            case "min", [ids, limit] if _constant(limit) == 2**31 - 1 and is_part_of_indexing(eqn):
                 return [_Saturated(eqn, ids, limit)]
             case "convert_element_type", [_Saturated() as low] if _dtype(eqn.outvars[0]) == np.int32:
                 keys = as_keys(self._resolve(low.ids))
