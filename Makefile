@@ -16,7 +16,7 @@ demo: $(VENV)/.examples
 
 # JAX's compiled programs are kept between runs, so only the first is slow.
 KEEP_CACHE = JAX_COMPILATION_CACHE_DIR=$(VENV)/jax-cache
-UNOPTIMIZED = $(BIN)/pytest -n 2 --dist worksteal --quick-compiling -m "not (processes or optimized or long)"
+UNOPTIMIZED = $(BIN)/pytest -n 2 --dist worksteal --quick -m "not (processes or optimized or long)"
 quick: lint
 	$(KEEP_CACHE) $(UNOPTIMIZED)
 	$(KEEP_CACHE) $(BIN)/pytest -n 2 -m "optimized and not (processes or long)" \

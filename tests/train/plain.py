@@ -50,11 +50,14 @@ def staircase():
     return optax.adagrad(optax.exponential_decay(0.1, transition_steps=2, decay_rate=0.5, staircase=True))
 
 
+GRADIENT = jax.jit(jax.value_and_grad(loss_fn))  # Traced once for all the tests and trainers.
+
+
 class Plain:
     def __init__(self, optimizer, loss=loss_fn, start=init, seed=0):
         self.params = jax.jit(start)(jax.random.key(seed))
         self.opt_state = optimizer.init(self.params)
-        self.gradient = jax.jit(jax.value_and_grad(loss))
+        self.gradient = GRADIENT if loss is loss_fn else jax.jit(jax.value_and_grad(loss))
 
         @jax.jit
         def update(params, state, grads, extra):
