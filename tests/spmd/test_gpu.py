@@ -28,12 +28,13 @@ def test_the_loss_runs_on_the_gpu_and_tables_and_servers_stay_off_it(trainers):
 def test_programs_run_on_gpus(trainers):
     script = """
         import jax, numpy as np, splitstep as ss
+        from splitstep._cluster.context import current_context
         from splitstep._jax.spmd import all_reduce
 
         results = [
             ss.pmap(lambda x: jax.lax.psum(x, "i"), "i")(np.ones(1, np.float32)),
             ss.data_parallel(jax.numpy.sum)(np.ones(ss.job().trainers, np.float32)),
-            *all_reduce("test", [np.ones(1, np.float32)], 60),
+            *all_reduce(current_context(), "test", [np.ones(1, np.float32)], 60),
         ]
         for result in results:
             print(result.devices().pop().platform, result.item())

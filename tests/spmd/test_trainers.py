@@ -42,6 +42,7 @@ def test_two_trainers_of_two_devices():
             SAME_PROGRAM + "calls psum on float32[2] where trainer-1 calls psum on float32[3]"
         )
         assert "cannot be used inside jit" in outcomes.pop("under_jit")
+        assert outcomes.pop("inside_a_local_block") == [-3, [6, 6]]
         assert outcomes.pop("listening_on") == ["127.0.0.1"]
         assert outcomes.pop("sigterm_is_not_caught") is True
         if index == 0:
@@ -133,14 +134,14 @@ settings, fate, entered = Settings.from_environ(), signal.Signals[sys.argv[1]], 
 try:
     with running(settings):
         connect()
-        all_reduce("test", [np.ones(3)], None)
+        all_reduce(current_context(), "test", [np.ones(3)], None)
         current_context().gather("ready", None, None)
         if settings.index:
             entered.touch()
         else:
             wait_until(entered.exists)
             os.kill(os.getpid(), fate)
-        all_reduce("test", [np.ones(3)], 1.0 if fate == signal.SIGSTOP else None)
+        all_reduce(current_context(), "test", [np.ones(3)], 1.0 if fate == signal.SIGSTOP else None)
 except JobError as error:
     print(error.culprit, "|", error)
     sys.exit(1)

@@ -2,14 +2,17 @@
 
 import json
 import signal
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import psutil
 from jax import lax
 
 import splitstep as ss
+from splitstep._cluster.context import current_context
 from splitstep._jax.spmd import all_reduce
 from splitstep.testing import assert_close, default_dtype
 from tests.spmd.samples import normal
@@ -138,13 +141,26 @@ def sums():
         (a.astype(float) * 0.25 + b.astype(float) * 0.75).astype(a.dtype)
         for a, b in zip(arrays(0), arrays(1), strict=True)
     ]
-    result = all_reduce("test", mine, 60, scale=[0.25, 0.75][index])
+    result = all_reduce(current_context(), "test", mine, 60, scale=[0.25, 0.75][index])
     assert_close(result, expected)
     assert_close(mine, arrays(index), rtol=0, atol=0)
     assert all(array.devices() == {jax.local_devices()[0]} for array in result)
     assert_close(*ss.job().all_gather([np.asarray(array) for array in result]), rtol=0, atol=0)
-    dropped = all_reduce("test", [jnp.array([[1.0, np.nan][index]]), np.array(2**40)], 60, scale=1 - index)
+    dropped = all_reduce(
+        current_context(), "test", [jnp.array([[1.0, np.nan][index]]), np.array(2**40)], 60, scale=1 - index
+    )
     assert_close(dropped, [np.ones(1, np.float32), np.int64(2**41)])
+
+
+@check
+def inside_a_local_block():
+    """What was made before the block keeps to its own job."""
+    x = np.full(2, 1 + index, np.float32)
+    total(x)
+    trainer = ss.Trainer(lambda w, x: w * x.sum(), optax.sgd(1.0), np.float32(0))
+    with trainer, mock.patch("splitstep._jax.frontend.MOST_TRAINERS_BY_RPC", 1), ss.local(servers=0):
+        trainer.step(x)
+        return [trainer.params().item(), total(x).tolist()]
 
 
 @check

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from splitstep._cluster.context import ProcessContext, current_context
+from splitstep._cluster.context import ProcessContext
 from splitstep._cluster.errors import JobError, late
 from splitstep._cluster.monitor import Monitor
 from splitstep._cluster.settings import trainer_name
@@ -26,17 +26,16 @@ _ANSWER_SECONDS = 1.0  # For a live trainer to answer a question, and for RPC to
 class _CollectiveThread:
     """The thread that runs this process's collectives, one at a time."""
 
-    def __init__(self) -> None:
+    def __init__(self, context: ProcessContext) -> None:
         self.entered = 0
         self.busy = False
         self._monitor = Monitor()
         self._tasks: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="splitstep-collectives", daemon=True)
         self._thread.start()
-        current_context().watch(self._monitor)
+        context.watch(self._monitor)
 
-    def run(self, work: Callable[[], T], what: str, timeout: float | None) -> T:
-        context = current_context()
+    def run(self, context: ProcessContext, work: Callable[[], T], what: str, timeout: float | None) -> T:
         context.check()
         outcome: Future[T] = Future()
         self.entered += 1
@@ -51,7 +50,7 @@ class _CollectiveThread:
                     self._monitor.wait_for(lambda: self._monitor.failure, _ANSWER_SECONDS)
             context.check()
             if not outcome.done():
-                raise self._overdue(what, timeout)
+                raise self._overdue(context, what, timeout)
             return outcome.result()
         except BaseException as error:
             context.fail(error)
@@ -78,9 +77,8 @@ class _CollectiveThread:
             self.busy = False
             outcome.set_result(result)
 
-    def _overdue(self, what: str, timeout: float | None) -> JobError:
+    def _overdue(self, context: ProcessContext, what: str, timeout: float | None) -> JobError:
         """Name the trainers that do not answer or have not come; failing that, all the others."""
-        context = current_context()
         others = [trainer_name(i) for i in range(context.settings.trainers) if i != context.settings.index]
         answers = [context.transport.send(name, _QUESTION, _ANSWER_SECONDS) for name in others]
         absent = []
@@ -98,11 +96,11 @@ class _CollectiveThread:
 _runner: _CollectiveThread | None = None
 
 
-def within(timeout: float | None, what: str, work: Callable[[], T]) -> T:
+def within(context: ProcessContext, timeout: float | None, what: str, work: Callable[[], T]) -> T:
     """Return `work()`, which every trainer runs now, or raise a JobError that names who did not."""
     global _runner
-    _runner = _runner or _CollectiveThread()
-    return _runner.run(work, what, timeout)
+    _runner = _runner or _CollectiveThread(context)
+    return _runner.run(context, work, what, timeout)
 
 
 def stop() -> None:

@@ -125,7 +125,7 @@ class JaxFrontend(CheckpointHooks):
             filled.append(gradient)
         flat, tree = jax.tree.flatten(filled)
         sums: list[Array] = jax.tree.unflatten(
-            tree, all_reduce(engine.model.name, flat, engine.client.timeout, scale=scale)
+            tree, all_reduce(engine.context, engine.model.name, flat, engine.client.timeout, scale=scale)
         )
         return sums
 

@@ -33,7 +33,8 @@ class CrossTrainerProgram:
 
     def __init__(self, program: ReplicatedProgram) -> None:
         mesh = program.mesh
-        if len({device.process_index for device in mesh.devices.flat}) != current_context().settings.trainers:
+        self._context = current_context()
+        if len({device.process_index for device in mesh.devices.flat}) != self._context.settings.trainers:
             raise ValueError(
                 f"The devices of pmap({program.name}) must be this trainer's alone, or include some of "
                 "every trainer that `splitstep run` started."
@@ -73,7 +74,7 @@ class CrossTrainerProgram:
             jax.effects_barrier()  # It knows only the programs of the thread that calls it.
             return result
 
-        result = within(timeout, f"pmap({program.name})", work)
+        result = within(self._context, timeout, f"pmap({program.name})", work)
         return FlatResult([self._own_part(array) for array in result.arrays], result.template).whole()
 
     def _own_part(self, array: jax.Array) -> jax.Array:
@@ -95,7 +96,7 @@ class CrossTrainerProgram:
         yield from _collectives(traced.jaxpr)
 
     def _agree(self, timeout: float) -> None:
-        digests = current_context().gather("pmap", self._digest, timeout)
+        digests = self._context.gather("pmap", self._digest, timeout)
         if None in digests:
             raise RuntimeError(
                 f"pmap({self._program.name}) needs every trainer, but {trainer_name(digests.index(None))} "
@@ -104,7 +105,7 @@ class CrossTrainerProgram:
         if len(set(digests)) == 1:
             return
         other = next(index for index, digest in enumerate(digests) if digest != digests[0])
-        facts = current_context().gather("pmap", self._facts, timeout)
+        facts = self._context.gather("pmap", self._facts, timeout)
         pairs = itertools.zip_longest(facts[0], facts[other], fillvalue="does nothing more")
         first, second = next(pair for pair in pairs if pair[0] != pair[1])
         raise ValueError(

@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from numpy.typing import NDArray
 
-from splitstep._cluster.context import current_context
+from splitstep._cluster.context import ProcessContext
 from splitstep._cluster.deadline import within
 from splitstep._jax.spmd.devices import mesh_of
 from splitstep._jax.transpiler.naming import named
@@ -26,14 +26,19 @@ _SMALL_BYTES = 1 << 16  # Below this, copying an array costs less than a round o
 
 
 def all_reduce(
-    name: str, arrays: Sequence[jax.Array | NDArray[Any]], timeout: float | None, *, scale: float = 1.0
+    context: ProcessContext,
+    name: str,
+    arrays: Sequence[jax.Array | NDArray[Any]],
+    timeout: float | None,
+    *,
+    scale: float = 1.0,
 ) -> list[jax.Array]:
     """Sum arrays over the trainers. Each gets the same bits, on its first local device.
 
     The arrays may be donated. Floats narrower than float32 are summed in float32. This trainer's
     floats are multiplied by `scale` first, or dropped if it is 0. `name` is the user's function's.
     """
-    if current_context().settings.trainers != jax.process_count():
+    if context.settings.trainers != jax.process_count():
         raise RuntimeError("An all-reduce needs trainers that `splitstep run` started.")
     program, sharding = _program(f"{name}_all_reduce", len(arrays))
     device = sharding.mesh.local_devices[0]
@@ -46,7 +51,7 @@ def all_reduce(
             ]
             return [output.addressable_data(0).block_until_ready() for output in program(*inputs)]
 
-    return within(timeout, "an all-reduce", work) if jax.process_count() > 1 else work()
+    return within(context, timeout, "an all-reduce", work) if jax.process_count() > 1 else work()
 
 
 @functools.cache

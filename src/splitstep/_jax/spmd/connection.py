@@ -20,7 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib import _jax
 
 from splitstep._cluster import deadline
-from splitstep._cluster.context import current_context
+from splitstep._cluster.context import ProcessContext, current_context
 from splitstep._cluster.transport import JOIN_SECONDS, own_host
 from splitstep._jax.spmd.collectives import trainer_mesh
 from splitstep._jax.spmd.devices import local_mesh, mesh_of
@@ -56,12 +56,12 @@ def connect() -> None:
 
     with _jaxlib_adjusted(host), _reserved_port(host) as port:
         coordinator = context.gather("start-up", (host, port), JOIN_SECONDS)[0]
-        devices = deadline.within(JOIN_SECONDS, "start-up", start)
+        devices = deadline.within(context, JOIN_SECONDS, "start-up", start)
     if devices[0].platform == "cpu":
-        _connect_gloo(trainer_mesh())
+        _connect_gloo(context, trainer_mesh())
         if len(devices) > context.settings.trainers:
-            _connect_gloo(mesh_of(devices, "devices"))
-            _connect_gloo(local_mesh())
+            _connect_gloo(context, mesh_of(devices, "devices"))
+            _connect_gloo(context, local_mesh())
 
 
 @contextlib.contextmanager
@@ -110,20 +110,20 @@ def _reserved_port(host: str) -> Iterator[int]:
         yield holder.getsockname()[1]
 
 
-def _connect_gloo(mesh: Mesh) -> None:
+def _connect_gloo(context: ProcessContext, mesh: Mesh) -> None:
     """Run the mesh's first collective, for which Gloo prints a line and waits only 30 s."""
     whole = PartitionSpec()
     add = functools.partial(jax.lax.psum, axis_name=mesh.axis_names)
     zero = jax.make_array_from_callback((), NamedSharding(mesh, whole), lambda _: np.zeros((), np.float32))
     program = jax.jit(jax.shard_map(add, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False))
     compiled = program.lower(zero).compile()
-    current_context().gather("start-up", None, JOIN_SECONDS)
+    context.gather("start-up", None, JOIN_SECONDS)
     sys.stdout.flush()
     stdout = os.dup(1)
     try:
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), 1)
-        deadline.within(JOIN_SECONDS, "start-up", lambda: compiled(zero).block_until_ready())
+        deadline.within(context, JOIN_SECONDS, "start-up", lambda: compiled(zero).block_until_ready())
     finally:
         ctypes.CDLL(None).fflush(None)
         os.dup2(stdout, 1)

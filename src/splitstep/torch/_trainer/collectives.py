@@ -65,7 +65,7 @@ class TrainerGroup:
 
     def __init__(self, engine: Engine, device: torch.device) -> None:
         client, host = engine.client, own_host(engine.context.settings)
-        self._device, self._timeout = device, client.timeout
+        self._context, self._device, self._timeout = engine.context, device, client.timeout
         patience = timedelta(seconds=(client.timeout or _NEVER_SECONDS) + _MARGIN_SECONDS)
         open_store = partial(dist.TCPStore, timeout=timedelta(seconds=JOIN_SECONDS))  # type: ignore[attr-defined]
         served = None
@@ -91,7 +91,7 @@ class TrainerGroup:
         atexit.unregister(deadline.stop)
         atexit.register(deadline.stop)
         self._store = served
-        self._backend = deadline.within(client.timeout, _WHAT, connect)
+        self._backend = deadline.within(self._context, client.timeout, _WHAT, connect)
 
     def sum(self, own: Mapping[int, Tensor], scale: float, params: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """The sums, as views of one new buffer for each dtype."""
@@ -107,7 +107,7 @@ class TrainerGroup:
                 else:
                     total.zero_()
         stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
-        deadline.within(self._timeout, _WHAT, partial(self._all_reduce, buffers, stream))
+        deadline.within(self._context, self._timeout, _WHAT, partial(self._all_reduce, buffers, stream))
         return sums
 
     def _all_reduce(self, buffers: list[Tensor], stream: torch.cuda.Stream | None) -> None:
