@@ -19,7 +19,7 @@ from splitstep._checkpoint.columns import BadFileError, ChunkIndex, Column, Volu
 from splitstep._checkpoint.contents import IDS_IN_PAGE, Contents, StoredRows
 from splitstep._checkpoint.errors import ReplacedError, damaged, storage_errors
 from splitstep._checkpoint.manifest import Entry
-from splitstep._checkpoint.parallel import in_parallel
+from splitstep._checkpoint.parallel import in_runs
 from splitstep._checkpoint.row_index import RowIndex
 from splitstep._checkpoint.storage import Location
 from splitstep._spec.arrays import NDArray
@@ -265,8 +265,7 @@ class Chain:
             return ""
 
         with storage_errors("read the checkpoint", self.path):
-            attempts = [partial(attempt, task) for task in tasks]
-            results = in_parallel(attempts) if len(tasks) > 1 else (attempt() for attempt in attempts)
+            results = in_runs([partial(attempt, task) for task in tasks])
             if findings := list(dict.fromkeys(filter(None, results))):
                 raise self._failure(findings)
 

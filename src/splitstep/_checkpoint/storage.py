@@ -19,6 +19,7 @@ from splitstep._spec.arrays import NDArray
 _LOCAL_FILE_SYSTEMS = frozenset({"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"})
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM)
 _WRITE_BACK_BYTES = 16 * 2**20
+_READ_BYTES = 2**19  # Threads that ask a disk for more of one file at a time get less.
 
 
 class OutputStream(Protocol):
@@ -159,7 +160,8 @@ class LocalPath(Location):
     def read_into(self, offset: int, out: NDArray) -> int:
         with _open_to_read(self) as file:
             file.seek(offset)
-            return file.readinto(out.data)
+            starts = range(0, len(out), _READ_BYTES)
+            return sum(file.readinto(out[start : start + _READ_BYTES].data) for start in starts)
 
     def read_ranges(self, offsets: NDArray, out: NDArray) -> bool:
         with open(self, "rb", buffering=0) as file:
