@@ -163,6 +163,19 @@ def test_the_innermost_launcher_counts():
     assert (place.launcher, place.rank, place.size, place.first_host) == ("torchrun", 9, 16, "head")
 
 
+@pytest.mark.parametrize(
+    ("policy", "hosts"),
+    [("node", [[0, 3, 6], [1, 4, 7], [2, 5]]), ("core", [[0, 1, 2], [3, 4, 5], [6, 7]])],
+)
+def test_open_mpi_deals_ranks_out_or_fills_each_host(policy, hosts):
+    for ranks_here in hosts:
+        for index, rank in enumerate(ranks_here):
+            own = {"RANK": rank, "SIZE": 8, "LOCAL_RANK": index, "LOCAL_SIZE": len(ranks_here)}
+            environ = {f"OMPI_COMM_WORLD_{name}": str(value) for name, value in own.items()}
+            environ |= {"OMPI_MCA_orte_num_nodes": "3", "OMPI_MCA_rmaps_base_mapping_policy": policy}
+            assert list(places.find_place(environ).local_ranks) == ranks_here
+
+
 def test_mpi_across_hosts_needs_a_master():
     place = places.find_place(
         {"PMI_RANK": "2", "PMI_SIZE": "4", "MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "2"}

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from splitstep._launch.events import LaunchError
 
@@ -29,11 +29,10 @@ def find_place(environ: Mapping[str, str]) -> Place | None:
     try:
         if "RANK" in environ and "WORLD_SIZE" in environ:
             job = f"{environ.get('TORCHELASTIC_RUN_ID')}/{environ.get('MASTER_PORT')}"
-            names: Sequence[str] = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+            names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
             place = _in_blocks("torchrun", environ, names, job)
         elif "OMPI_COMM_WORLD_RANK" in environ:
-            names = tuple(f"OMPI_COMM_WORLD_{n}" for n in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
-            place = _in_blocks("mpirun", environ, names, environ.get("PMIX_NAMESPACE", ""))
+            place = _under_open_mpi(environ)
         elif "PMI_RANK" in environ and "MPI_LOCALRANKID" in environ:
             names = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
             place = _in_blocks("mpirun", environ, names, environ.get("SLURM_JOB_ID", ""))
@@ -78,6 +77,18 @@ def _in_blocks(launcher: str, environ: Mapping[str, str], names: Sequence[str], 
     first = rank - local_rank
     host = "127.0.0.1" if local_size == size else environ.get("MASTER_ADDR")
     return Place(launcher, rank, size, range(first, first + local_size), job, host)
+
+
+def _under_open_mpi(environ: Mapping[str, str]) -> Place:
+    """Ranks are in blocks, unless `--map-by node` has dealt them out to all the hosts in turn."""
+    names = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
+    place = _in_blocks("mpirun", environ, names, environ.get("PMIX_NAMESPACE", ""))
+    hosts = int(environ.get("OMPI_MCA_orte_num_nodes", 0))
+    if hosts > 0 and environ.get("OMPI_MCA_rmaps_base_mapping_policy", "").lower().startswith("node"):
+        dealt = range(place.rank % hosts, place.size, hosts)
+        if len(dealt) == len(place.local_ranks):  # Otherwise a host has run out of slots.
+            return replace(place, local_ranks=dealt)
+    return place
 
 
 def _under_slurm(environ: Mapping[str, str]) -> Place:
