@@ -14,16 +14,16 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.examples
 	$(BIN)/splitstep run --trainers 2 --servers 2 examples/movielens.py
 
-# JAX's compiled programs are kept between runs, so only the first is slow.
-KEEP_CACHE = JAX_COMPILATION_CACHE_DIR=$(VENV)/jax-cache
-UNOPTIMIZED = $(BIN)/pytest -n 2 --dist worksteal --quick -m "not (processes or optimized or long)"
+# JAX's compiled programs are kept between runs, so later runs compile little.
+QUICK_PYTEST = JAX_COMPILATION_CACHE_DIR=$(VENV)/jax-cache $(BIN)/pytest -n logical --maxprocesses 8
+UNOPTIMIZED = --dist worksteal --quick -m "not (processes or optimized or long)"
 quick: lint
-	$(KEEP_CACHE) $(UNOPTIMIZED)
-	$(KEEP_CACHE) $(BIN)/pytest -n 2 -m "optimized and not (processes or long)" \
+	$(QUICK_PYTEST) $(UNOPTIMIZED)
+	$(QUICK_PYTEST) -m "optimized and not (processes or long)" \
 		$$(grep -rl --include='test_*.py' mark.optimized tests)
 
 test: lint
-	$(UNOPTIMIZED)
+	$(BIN)/pytest -n 2 $(UNOPTIMIZED)
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m "(processes or optimized) and not long"
 
 long: $(VENV)/.dev
