@@ -61,7 +61,7 @@ class HostLookups:
 def _suits(table: ArraySpec, count: int) -> bool:
     """Whether the row store's kernels should do a table's look-ups.
 
-    A half-precision table does not, since its gradient would be rounded for each id, not once.
+    Not those of a half-precision table, whose gradient would be rounded for each id, not once.
     """
     return (
         table.dtype in (np.float32, np.float64)
