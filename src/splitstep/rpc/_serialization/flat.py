@@ -48,9 +48,7 @@ def dump_call(call: tuple[str, Callable[..., Any], Sequence[Any], Any], with_ten
 
 
 def dump_result(value: Any, with_tensors: bool) -> Dumped | None:
-    """Serialize a result that is one scalar or array. Return None if it needs the pickler."""
-    if type(value) in PLAIN:
-        return pickle.dumps(value, 5), ()
+    """Serialize a result that is one array. Return None if it needs the pickler."""
     buffers: list[Bytes] = []
     description = _describe(value, buffers, with_tensors)
     return description and (pickle.dumps(description, 5) + _SUFFIX, buffers)
