@@ -16,7 +16,7 @@ demo: $(VENV)/.examples
 
 # JAX's compiled programs are kept between runs, so later runs compile little.
 QUICK_PYTEST = JAX_COMPILATION_CACHE_DIR=$(VENV)/jax-cache $(BIN)/pytest -n logical --maxprocesses 8
-UNOPTIMIZED = --dist worksteal --quick -m "not (processes or optimized or long)"
+UNOPTIMIZED = --dist worksteal --quick-compiling -m "not (processes or optimized or long)"
 quick: lint
 	$(QUICK_PYTEST) $(UNOPTIMIZED)
 	$(QUICK_PYTEST) -m "optimized and not (processes or long)" \

@@ -9,7 +9,7 @@ from tests.jobs import HALF_WRITTEN, QUICK_COMPILING
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--quick", action="store_true", help="XLA optimizes no machine code, and fsync waits for no disk."
+        "--quick-compiling", action="store_true", help="XLA optimises nothing, which suits tiny programs."
     )
 
 
@@ -17,11 +17,10 @@ def pytest_configure(config):
     """Tests compile the same small programs in many processes, so each run shares one fresh cache."""
     ignored = f"ignore:{HALF_WRITTEN}"
     config.addinivalue_line("filterwarnings", ignored)
-    if config.getoption("--quick"):
-        os.environ.update(QUICK_COMPILING)
-        os.fsync = lambda _: None  # Only a power cut could tell.
     if hasattr(config, "workerinput"):  # A worker of xdist inherits the environment.
         return
+    if config.getoption("--quick-compiling"):
+        os.environ.update(QUICK_COMPILING)
     folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
     config.add_cleanup(folder.cleanup)
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", folder.name)
