@@ -19,7 +19,10 @@ _LONGEST_RUN = 32
 
 
 def in_runs(tasks: Sequence[Callable[[], T]]) -> list[T]:
-    """Returns the tasks' results in order. Each thread takes neighbours, so that it reads straight on."""
+    """Runs tasks on threads, each taking consecutive ones so that its reads are sequential.
+
+    Returns the results in order. Once an error or an interrupt reaches the caller, no further task begins.
+    """
     length, ending = max(1, min(_LONGEST_RUN, len(tasks) // THREADS)), threading.Event()
 
     def run(start: int) -> list[T]:
@@ -34,7 +37,7 @@ def in_parallel(
 ) -> Generator[T, None, None]:
     """Yields the tasks' results in order. Few run ahead, and none is still running once this has ended.
 
-    After an error or an interrupt, it calls `hurry` before it waits for those that are.
+    However it ends, it calls `hurry` before it waits for its threads, so that long tasks can stop early.
     """
     if threads <= 1:
         yield from (task() for task in tasks)

@@ -19,7 +19,7 @@ from splitstep._spec.arrays import NDArray
 _LOCAL_FILE_SYSTEMS = frozenset({"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs"})
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS, errno.EBADF, errno.EACCES, errno.EPERM)
 _WRITE_BACK_BYTES = 16 * 2**20
-_READ_BYTES = 2**19  # Threads that ask a disk for more of one file at a time get less.
+_READ_BYTES = 2**19  # Larger reads of one file by several threads were slower from disk.
 
 
 class OutputStream(Protocol):
@@ -262,7 +262,7 @@ class _FileStream:
 
 
 def _open_to_read(path: str | LocalPath) -> io.BufferedReader:
-    """Opens a file with a small buffer. Reads go past it, and Python 3.14 would take 128 KiB for each."""
+    """Opens a file for reading with a 4 KiB buffer, where Python 3.14 would allocate 128 KiB."""
     return io.BufferedReader(io.FileIO(path), 4096)
 
 

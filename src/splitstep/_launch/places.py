@@ -80,7 +80,7 @@ def _in_blocks(launcher: str, environ: Mapping[str, str], names: Sequence[str], 
 
 
 def _under_open_mpi(environ: Mapping[str, str]) -> Place:
-    """Ranks are in blocks, unless `--map-by node` has dealt them out to all the hosts in turn."""
+    """Return our place under Open MPI, which fills each host or, with `--map-by node`, goes round-robin."""
     names = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
     place = _in_blocks("mpirun", environ, names, environ.get("PMIX_NAMESPACE", ""))
     hosts = int(environ.get("OMPI_MCA_orte_num_nodes", 0))
