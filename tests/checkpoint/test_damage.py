@@ -21,7 +21,7 @@ def saved(tmp_path, small_chunks):
 
 
 def data_files(saved):
-    return files_in(saved.path / saved.contents.group)
+    return [file for file in files_in(saved.path / saved.contents.group) if file.name != "begun"]
 
 
 def read_rows(saved):

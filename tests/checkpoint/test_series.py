@@ -76,6 +76,44 @@ def test_arrays_that_lost_their_json_files_are_damage_and_not_remains(tmp_path, 
         ck.open_checkpoint(tmp_path)
 
 
+def revoke_under_a_writer(root, step, monkeypatch):
+    """Removes a save of which one writer has begun, and makes its files only after the others are gone."""
+    pending, kind = ck.begin(ck.step_path(root, step)), type(root)
+
+    def groups():
+        with monkeypatch.context() as patch:
+            patch.setattr(kind, "remove_if_empty", lambda _: None)  # The first file comes just before that.
+            ck.discard(pending)
+        yield ck.RowGroup(0, {ck.Entry("params", "w", (6,), np.dtype("f4")): np.zeros(6, "f4")})
+
+    ck.write(pending, groups())
+    assert files_in(pending.group)
+    return pending.path
+
+
+def test_what_a_late_writer_leaves_is_remains_and_not_damage(root, monkeypatch):
+    add(root, 1)
+    late = revoke_under_a_writer(root, 2, monkeypatch)
+    assert steps_in(root) == [1]
+    assert ck.open_checkpoint(root).manifest.step_count == 1
+    with pytest.raises(ck.MissingError, match="a save began there but did not finish"):
+        ck.open_checkpoint(late)
+    add(root, 3)
+    ck.prune(root, keep=2)
+    assert steps_in(root) == [1, 3] and len(root.names()) == 2
+
+
+@pytest.mark.parametrize("name", [".nfs000000000001", ".DS_Store", "begun"])
+def test_a_group_with_one_stray_file_is_remains(tmp_path, name):
+    group = ck.begin(ck.step_path(tmp_path, 1)).group
+    for file in files_in(group):
+        file.remove()
+    (group / name).touch()
+    assert steps_in(tmp_path) == []
+    ck.prune(tmp_path, keep=None)
+    assert not os.listdir(tmp_path)
+
+
 @pytest.mark.parametrize(("keep", "expected"), [(1, [6, 7]), (2, [3, 6, 7]), (3, [3, 4, 5, 6, 7])])
 def test_pruning_spares_what_a_kept_step_builds_on(root, keep, expected):
     saved = None
@@ -122,4 +160,4 @@ def test_a_roll_back_sets_later_checkpoints_aside_whole(root):
     for run in (1, 2):
         (root / f"abandoned-{run}").remove()
     ck.prune(root, keep=1)
-    assert len(files_in(root)) == 2
+    assert len(files_in(root)) == 3  # One checkpoint: its manifest, its volume and `begun`.

@@ -283,6 +283,20 @@ def test_remains_are_removed_before_the_next_save_needs_their_room(tmp_path, mon
     assert present and not any(present)
 
 
+def test_what_a_failed_saves_writer_adds_during_the_next_is_removed(tmp_path, monkeypatch):
+    failed, write = ck.begin(ck.step_path(tmp_path, 25)), storage._FileStream.write
+
+    def late(stream, data):
+        failed.group.make_folder()
+        (failed.group / "rows").write(b"many")
+        write(stream, data)
+
+    monkeypatch.setattr(storage._FileStream, "write", late)
+    with ss.Trainer(loss_fn, ADAM, init, checkpoint=ss.Checkpoint(tmp_path, keep=None)) as trainer:
+        train(trainer, 2)
+    assert steps_in(tmp_path) == [2]
+
+
 def test_a_series_that_lost_its_json_files_is_not_started_anew(tmp_path):
     root = tmp_path / "a\\b"
     with make(root) as trainer:

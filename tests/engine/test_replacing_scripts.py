@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import splitstep as ss
-from splitstep._checkpoint import locate, open_checkpoint
+from splitstep._checkpoint import list_series, open_checkpoint
 from splitstep._cluster.errors import ViewChanged
 from splitstep._engine import signals
 from splitstep._engine.series import SeriesWriter
@@ -72,8 +72,8 @@ def test_under_staleness_a_resumed_job_and_each_save_have_each_batch_once(tmp_pa
     run_cluster(functools.partial(script, end=2), 3, 2)
     network = strike(Network(seed), *faults_of(random.Random(seed), 3, 3, 300))
     run_cluster(functools.partial(script, end=12), 3, 3, network=network, replaceable=True, copies=2)
-    for folder in [*tmp_path.glob("step*"), tmp_path]:
-        saved = open_checkpoint(locate(folder)).manifest
+    for folder in [*list_series(tmp_path), tmp_path]:
+        saved = open_checkpoint(folder).manifest
         done = np.array([[extra.get("batches", 0)] for extra in saved.extra])
         expected = np.repeat(0.5 * (np.arange(20) < done).reshape(60, 1), WIDTH, 1)
         np.testing.assert_allclose((start_values()[0] - table_in(folder))[:60], expected, atol=1e-12)

@@ -1,9 +1,9 @@
 """The life of one checkpoint's folder: begun, committed, replaced, removed.
 
 A folder holds a manifest and the group of arrays that it names. A save fills a new group beside the old
-one, and publishing its manifest is the commit. Every group that is no checkpoint's says so by a marker
-file. So arrays with neither a marker nor a manifest are a checkpoint that lost files, and are not cleared
-away as remains. Nothing is ever deleted but manifests and groups.
+one, and publishing its manifest is the commit. Empty files in a group mark its state. So a checkpoint that
+lost its manifest is told from the remains of a save, and is not cleared away with them. Nothing is ever
+deleted but manifests and groups.
 """
 
 import os
@@ -18,6 +18,7 @@ from splitstep._checkpoint.storage import LocalPath, Location
 
 AnyPath = str | os.PathLike[str] | Location
 
+BEGUN = "begun"  # Made with the group. What a writer adds after a group's removal lacks it.
 PENDING = "pending"  # The marker of a save in progress. Removing it revokes the save.
 DISCARDED = "discarded"  # The marker of a group that is being removed.
 SET_ASIDE = "set-aside"  # The marker of a group whose manifest has moved.
@@ -82,8 +83,11 @@ def groups(folder: Location) -> list[Location]:
 
 
 def is_finished(group: Location) -> bool:
+    """Whether a group's own files say that it was committed, and is still its folder's checkpoint."""
     names = group.names()
-    return bool(names) and {PENDING, DISCARDED, SET_ASIDE}.isdisjoint(names)
+    begun = BEGUN in names and len(names) > 1
+    of_format_1 = any(name.isdigit() for name in names)  # Its arrays are numbered folders.
+    return (begun or of_format_1) and {PENDING, DISCARDED, SET_ASIDE}.isdisjoint(names)
 
 
 def start_group(folder: Location) -> Location:
@@ -104,6 +108,7 @@ def start_group(folder: Location) -> Location:
     group = folder / f"arrays-{uuid.uuid4().hex}"
     try:
         group.make_folder()
+        (group / BEGUN).touch()
         (group / PENDING).touch()
         group.sync()
     except OSError:

@@ -58,7 +58,7 @@ class SeriesWriter:
         self._last = path, contents.group, {e: a for e, a in held.own.items() if e.part == "state"}
         if roll_back:
             roll_back.after_commit()
-        if self._keep is not None:
+        if self._keep is not None or not clean:  # A failed save's writers may have gone on since it ended.
             ck.prune(root, self._keep, upto=step)
         self._clean = True
 
