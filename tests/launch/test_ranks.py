@@ -164,15 +164,22 @@ def test_the_innermost_launcher_counts():
 
 
 @pytest.mark.parametrize(
-    ("policy", "hosts"),
-    [("node", [[0, 3, 6], [1, 4, 7], [2, 5]]), ("core", [[0, 1, 2], [3, 4, 5], [6, 7]])],
+    ("policies", "dealt"),
+    [
+        ({"mapping": "node"}, True),
+        ({"mapping": "core"}, False),
+        ({"mapping": "node", "ranking": "slot"}, False),
+        ({"mapping": "ppr:3:node", "ranking": "node"}, True),
+    ],
 )
-def test_open_mpi_deals_ranks_out_or_fills_each_host(policy, hosts):
+def test_open_mpi_deals_ranks_out_or_fills_each_host(policies, dealt):
+    hosts = [[0, 3, 6], [1, 4, 7], [2, 5]] if dealt else [[0, 1, 2], [3, 4, 5], [6, 7]]
     for ranks_here in hosts:
         for index, rank in enumerate(ranks_here):
             own = {"RANK": rank, "SIZE": 8, "LOCAL_RANK": index, "LOCAL_SIZE": len(ranks_here)}
             environ = {f"OMPI_COMM_WORLD_{name}": str(value) for name, value in own.items()}
-            environ |= {"OMPI_MCA_orte_num_nodes": "3", "OMPI_MCA_rmaps_base_mapping_policy": policy}
+            environ |= {f"OMPI_MCA_rmaps_base_{name}_policy": value for name, value in policies.items()}
+            environ["OMPI_MCA_orte_num_nodes"] = "3"
             assert list(places.find_place(environ).local_ranks) == ranks_here
 
 

@@ -80,13 +80,15 @@ def _in_blocks(launcher: str, environ: Mapping[str, str], names: Sequence[str], 
 
 
 def _under_open_mpi(environ: Mapping[str, str]) -> Place:
-    """Return our place under Open MPI, which fills each host or, with `--map-by node`, goes round-robin."""
+    """Return our place under Open MPI, which fills each host or, ranking by node, goes round-robin."""
     names = [f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
     place = _in_blocks("mpirun", environ, names, environ.get("PMIX_NAMESPACE", ""))
     hosts = int(environ.get("OMPI_MCA_orte_num_nodes", 0))
-    if hosts > 0 and environ.get("OMPI_MCA_rmaps_base_mapping_policy", "").lower().startswith("node"):
-        dealt = range(place.rank % hosts, place.size, hosts)
-        if len(dealt) == len(place.local_ranks):  # Otherwise a host has run out of slots.
+    mapping = environ.get("OMPI_MCA_rmaps_base_mapping_policy", "")
+    if hosts > 0 and environ.get("OMPI_MCA_rmaps_base_ranking_policy", mapping).lower().startswith("node"):
+        dealt, here = range(place.rank % hosts, place.size, hosts), place.local_ranks
+        # They differ if a host has run out of slots.
+        if len(dealt) == len(here) and place.rank - here[0] == place.rank // hosts:
             return replace(place, local_ranks=dealt)
     return place
 
