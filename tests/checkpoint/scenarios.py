@@ -40,7 +40,9 @@ def plain_run():
 
 def train(job, trainer, until, mode="servers"):
     """In every mode, so that the result is the plain loop's."""
-    for step in range(trainer.step_count, until):
+    start = trainer.step_count
+    job.all_gather(None)  # Under staleness, another trainer's first step would add to the count.
+    for step in range(start, until):
         if mode == "asynchronous":
             if step % job.trainers == job.index:
                 trainer.step(batch_of(step))
@@ -51,6 +53,7 @@ def train(job, trainer, until, mode="servers"):
             trainer.step(job.shard(batch_of(step)))
         if mode == "geo" and trainer.step_count % 2 == 0:
             trainer.join()  # Or one would go on from values that lack the others' changes.
+            job.all_gather(None)  # Or one that is slow to leave `join` would take later ones too.
 
 
 def assert_at(job, trainer, step):

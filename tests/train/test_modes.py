@@ -1,14 +1,17 @@
 """Asynchronous servers and Geo. Trainers take turns, so that the result is known."""
 
 import tempfile
+import threading
 import time
 
 import jax
 import numpy as np
 import optax
+import pytest
 
 import splitstep as ss
 from splitstep.testing import assert_close
+from tests.cluster.memory import Network, run_cluster
 from tests.train.plain import Plain, batch_of, init, loss_fn, staircase
 from tests.train.scenarios import Scenarios
 
@@ -16,11 +19,9 @@ scenario = Scenarios("tests.train.test_modes")
 UNBOUNDED = ss.Servers(staleness=None)
 
 
-def in_turns(job, trainer, steps, read_first=True):
+def in_turns(job, trainer, steps):
     for step in range(steps):
         if step % job.trainers == job.index:
-            if read_first:  # Else the pull may overtake the other trainer's commit, as staleness allows.
-                trainer.params()
             trainer.step(batch_of(step))
         job.all_gather(None)
     trainer.join()
@@ -99,7 +100,7 @@ def another_trainers_step_may_change_the_states_dtype(job):
         return loss_fn(params, batch), (state + 1) / 2
 
     with ss.Trainer(loss, optax.sgd(0.1), init, strategy=UNBOUNDED, state=0) as trainer:
-        in_turns(job, trainer, 2, read_first=False)
+        in_turns(job, trainer, 2)
         assert trainer.state() == 0.75
 
 
@@ -164,3 +165,24 @@ def geo_adds_each_change_divided_by_the_trainer_count(job):
 
 
 test_scenario = scenario.as_test()
+
+
+class LateCommits(Network):
+    def _delays(self, name):
+        return [0.05 if name == "_commit" else 0]
+
+
+@pytest.mark.parametrize("staleness", [1, None])
+def test_a_step_sees_every_step_that_returned_before_it_began(staleness):
+    turns = [threading.Semaphore(1), threading.Semaphore(0)]  # The job knows nothing of this order.
+
+    def script(job):
+        strategy, losses = ss.Servers(staleness=staleness), []
+        with ss.Trainer(counting, optax.sgd(1.0), {"pushes": np.zeros(2)}, strategy=strategy) as trainer:
+            for _ in range(3):
+                assert turns[job.index].acquire(timeout=60)
+                losses.append(float(trainer.step(np.array([job.index, 1 - job.index]))))
+                turns[1 - job.index].release()
+        return losses
+
+    assert run_cluster(script, 2, 1, network=LateCommits()) == [[0, -4, -8], [-2, -6, -10]]

@@ -61,8 +61,7 @@ class ForwardBackward:
         engine = self._engine
         if not (step.weight or self._transpiler.has_aux):
             return None
-        if engine.state:
-            engine.refresh()  # Before the trace, since another trainer's step may have changed its dtypes.
+        engine.refresh()  # Before the trace, since another trainer's step may have changed the state's dtypes.
         call = with_high_halves(step.call) if engine.model.keyed else step.call
         compiled = self._trace(call, None)
         whole = compiled.whole - compiled.trained_tables if compiled.program.resident else compiled.dense
