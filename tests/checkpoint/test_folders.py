@@ -76,6 +76,30 @@ def test_a_commit_to_an_object_store_is_undone_if_it_was_revoked_meanwhile(bucke
     assert_same_bits(ck.open_checkpoint(bucket).read("params"), params_at(2))
 
 
+def test_a_commit_that_is_undone_brings_back_a_whole_checkpoint(bucket, monkeypatch):
+    path = save(ck.step_path(bucket, 1), params_at(0)).path
+    late, is_file = stage(path, params_at(1)), type(bucket).is_file
+    other_job = [lambda: ck.prune(bucket, keep=None), lambda: ck.begin(path)]
+
+    def overtaken(file):  # The commit looks for `pending` before and after it writes the manifest.
+        found = is_file(file)
+        if file == late[0].group / "pending":
+            other_job.pop(0)()
+        return found
+
+    monkeypatch.setattr(type(bucket), "is_file", overtaken)
+    with pytest.raises(ck.CheckpointError, match="another job is saving"):
+        ck.commit(*late)
+    assert not other_job
+    assert_same_bits(ck.open_checkpoint(path).read("params"), params_at(0))
+
+
+def test_a_refusal_to_read_names_the_file_plainly(tmp_path):
+    with pytest.raises(FileNotFoundError) as refusal:
+        ck.locate(tmp_path / "absent").read(1)
+    assert refusal.value.filename == str(tmp_path / "absent")
+
+
 def test_a_path_is_refused_before_anything_is_written_or_else_works(tmp_path):
     deep = tmp_path.joinpath(*["a" * 100] * ((3900 - len(str(tmp_path))) // 101))
     longest = deep / ("b" * (4096 - 128 - len(str(deep)) - 1))

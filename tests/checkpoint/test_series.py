@@ -1,5 +1,6 @@
 """Which checkpoints of a series stay, and where those of an abandoned run go."""
 
+import errno
 import os
 import shutil
 from pathlib import Path
@@ -8,7 +9,17 @@ import numpy as np
 import pytest
 
 from splitstep import _checkpoint as ck
-from tests.checkpoint.helpers import assert_same_bits, damage, files_in, params_at, save, stage, steps_in
+from splitstep._checkpoint.storage import LocalPath
+from tests.checkpoint.helpers import (
+    assert_same_bits,
+    damage,
+    files_in,
+    flip,
+    params_at,
+    save,
+    stage,
+    steps_in,
+)
 
 FORMAT_1 = Path(__file__).with_name("format-1")
 ALL_ROWS = {"['w']": range(6)}
@@ -112,6 +123,53 @@ def test_a_group_with_one_stray_file_is_remains(tmp_path, name):
     assert steps_in(tmp_path) == []
     ck.prune(tmp_path, keep=None)
     assert not os.listdir(tmp_path)
+
+
+def test_arrays_stay_under_a_damaged_manifest_though_a_copy_left_out_empty_files(root):
+    saved = add(root, 1)
+    (saved.path / saved.contents.group / "begun").remove()
+    flip(saved.path / ck.FILE_NAME, 200)
+    ck.prune(root, keep=1)
+    flip(saved.path / ck.FILE_NAME, 200)
+    assert_same_bits(ck.open_checkpoint(root).read("params"), params_at(1))
+    again = add(root, 1)
+    assert set(again.path.names()) == {again.contents.group, ck.FILE_NAME}
+
+
+@pytest.mark.parametrize("lost", ["manifest", "group"])
+def test_a_checkpoint_that_is_plainly_damaged_pushes_out_no_good_one(root, lost):
+    _, _, harmed, _ = (add(root, step) for step in range(4))
+    (harmed.path / (ck.FILE_NAME if lost == "manifest" else harmed.contents.group)).remove()
+    ck.prune(root, keep=2)
+    assert steps_in(root) == [1, 2, 3]
+
+
+def no_room(path):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+@pytest.mark.parametrize("format_1", [False, True])
+def test_pruning_needs_no_room_for_a_file(tmp_path, monkeypatch, format_1):
+    shutil.copytree(FORMAT_1, ck.step_path(tmp_path, 1)) if format_1 else add(tmp_path, 1)
+    add(tmp_path, 2)
+    monkeypatch.setattr(LocalPath, "touch", no_room)
+    ck.prune(tmp_path, keep=1)
+    assert os.listdir(tmp_path) == ["step-000000002"]
+
+
+def test_a_kill_while_a_save_is_removed_from_a_full_disk_leaves_no_damage(tmp_path, monkeypatch):
+    (pending, _), remove = stage(ck.step_path(tmp_path, 1), params_at(1)), LocalPath.remove
+
+    def remove_and_die(path):
+        remove(path)
+        if path.name == "pending":
+            raise SystemExit
+
+    monkeypatch.setattr(LocalPath, "touch", no_room)
+    monkeypatch.setattr(LocalPath, "remove", remove_and_die)
+    with pytest.raises(SystemExit):
+        ck.discard(pending)
+    assert files_in(tmp_path) and steps_in(tmp_path) == []
 
 
 @pytest.mark.parametrize(("keep", "expected"), [(1, [6, 7]), (2, [3, 6, 7]), (3, [3, 4, 5, 6, 7])])

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import splitstep as ss
-from splitstep._checkpoint import list_series, open_checkpoint
+from splitstep._checkpoint import begin, list_series, open_checkpoint, step_path
 from splitstep._cluster.errors import ViewChanged
 from splitstep._engine import signals
 from splitstep._engine.series import SeriesWriter
@@ -120,6 +120,19 @@ def test_a_loss_that_only_a_background_save_notices_is_survived(tmp_path, monkey
     monkeypatch.setattr(SeriesWriter, "add", add)
     run_cluster(script, 2, 2, network=(network := Network()), replaceable=True, copies=2)
     assert ss.Reader(tmp_path).step_count == 2 and network.lost == {"server-1"}
+
+
+def test_after_a_loss_a_writer_removes_the_remains_of_anothers_save(tmp_path):
+    def script(job):
+        trainer = NumpyTrainer(ss.Servers(), checkpoint=ss.Checkpoint(tmp_path, 1, keep=None))
+        mark_batches(trainer, job, 2)
+        if job.index == 0:
+            begin(step_path(tmp_path, 99))
+        mark_batches(trainer, job, 4)
+
+    network = strike(Network(), (After("send", "report", sender="trainer-1", count=4), ["trainer-1"]))
+    run_cluster(script, 2, 1, network=network, replaceable=True)
+    assert network.lost and sorted(tmp_path.iterdir()) == [tmp_path / f"step-{n:09d}" for n in (1, 2, 3, 4)]
 
 
 def test_sigterm_after_a_loss_saves_every_series(tmp_path, monkeypatch):

@@ -90,6 +90,13 @@ def is_finished(group: Location) -> bool:
     return (begun or of_format_1) and {PENDING, DISCARDED, SET_ASIDE}.isdisjoint(names)
 
 
+def committed_groups(folder: Location) -> list[Location]:
+    """Returns the group that a folder's manifest names, and any other that a manifest once did."""
+    found = groups(folder)
+    current = current_group(folder) if found else None
+    return [group for group in found if group.name == current or is_finished(group)]
+
+
 def start_group(folder: Location) -> Location:
     """Makes an empty group for a save, and clears away earlier saves that did not finish."""
     _require_room_for_names(folder.parent if STEP_NAME.fullmatch(folder.name) else folder)
@@ -108,8 +115,8 @@ def start_group(folder: Location) -> Location:
     group = folder / f"arrays-{uuid.uuid4().hex}"
     try:
         group.make_folder()
-        (group / BEGUN).touch()
         (group / PENDING).touch()
+        (group / BEGUN).touch()
         group.sync()
     except OSError:
         abandon_group(group)
@@ -127,7 +134,7 @@ def require_pending(group: Location) -> None:
 def publish_group(group: Location, manifest: bytes) -> None:
     """Makes `manifest` that of the group's folder, and removes the arrays that it replaces."""
     folder = group.parent
-    replaced = list(filter(is_finished, groups(folder)))
+    replaced = [old for old in committed_groups(folder) if SET_ASIDE not in old.names()]
     try:
         (group / PENDING).publish(manifest, folder / FILE_NAME)
     except FileNotFoundError as error:
@@ -155,7 +162,15 @@ def remove_remains(folder: Location) -> None:
     found = groups(folder)
     current = current_group(folder) if found else None
     for group in found:
-        if group.name != current and SET_ASIDE not in group.names() and (current or not is_finished(group)):
+        if group.name == current or SET_ASIDE in (names := group.names()):
+            continue
+        if is_finished(group):
+            # It was replaced. But an object store's commit may yet be undone, which brings it back.
+            needless = bool(current) and folder.has_folders
+        else:
+            damaged_manifest = not current and (folder / FILE_NAME).is_file()  # It may name this group.
+            needless = not damaged_manifest or PENDING in names or DISCARDED in names
+        if needless:
             remove_group(group)
 
 
@@ -163,8 +178,7 @@ def remove_group(group: Location) -> None:
     """Removes a group, unless its folder's manifest names it."""
     if group.name == current_group(group.parent):
         return
-    with suppress(OSError):  # A disk that is too full for this is where removing matters most.
-        (group / DISCARDED).touch()
+    _mark_discarded(group)
     (group / PENDING).remove()
     # Another job may have committed it a moment ago. From here on it cannot, so this look is final.
     if group.name != current_group(group.parent):
@@ -175,10 +189,12 @@ def remove_group(group: Location) -> None:
 
 
 def remove_checkpoint(folder: Location) -> None:
-    for group in filter(is_finished, groups(folder)):
-        with suppress(OSError):
-            (group / DISCARDED).touch()
+    committed = list(filter(is_finished, groups(folder)))
+    for group in committed:
+        _mark_discarded(group)
     (folder / FILE_NAME).remove()
+    for group in committed:
+        remove_group(group)
     remove_remains(folder)
 
 
@@ -204,6 +220,13 @@ def visible(file: Location) -> bool:
 def unmark(token: Location) -> None:
     with storage_errors("write checkpoints to", token.parent):
         token.remove()
+
+
+def _mark_discarded(group: Location) -> None:
+    try:
+        (group / DISCARDED).touch()
+    except OSError:  # A disk that is too full for this is where removing matters most.
+        (group / BEGUN).remove()
 
 
 def _require_room_for_names(folder: Location) -> None:

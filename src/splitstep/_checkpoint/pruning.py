@@ -19,7 +19,8 @@ from splitstep._checkpoint.storage import Location
 def prune(root: folders.AnyPath, keep: int | None, upto: int | None = None) -> None:
     """Removes the remains of saves, and all but the newest `keep` checkpoints of steps up to `upto`.
 
-    Later ones are left from before a fall-back. If they counted, they would push out the good ones.
+    Later ones are left from before a fall-back. If they counted, they would push out the good ones, as would
+    those without a sound manifest or without their group.
     Beyond `keep` there stay: the newest with no NaN in its params, a second full checkpoint if `keep` is over
     1, and all that any of these, or a set-aside one, builds on.
     """
@@ -71,11 +72,12 @@ def newest_without_nan(checkpoints: Sequence[Location]) -> Location | None:
 def _chosen(
     candidates: Sequence[Location], found: dict[Location, Contents | None], keep: int
 ) -> set[Location]:
-    chosen = set(candidates[:keep])
+    sound = {f: contents for f in candidates if (contents := found[f]) and (f / contents.group).names()}
+    chosen = {*candidates[:keep], *list(sound)[:keep]}
     if len(candidates) > keep and (clean := newest_without_nan(candidates)):
         chosen.add(clean)
     # Were all to build on one full checkpoint, damage to it would leave nothing to fall back to.
-    full = [folder for folder in candidates if (contents := found[folder]) and not contents.bases]
+    full = [folder for folder, contents in sound.items() if not contents.bases]
     return chosen | set(full[: min(keep, 2)])
 
 

@@ -106,10 +106,7 @@ class RollBack:
         (self.target / folder.name).make_folder()
         if (folder / FILE_NAME).is_file():
             (self.target / folder.name / FILE_NAME).write((folder / FILE_NAME).read(MAX_BYTES))
-        current = folders.current_group(folder)
-        groups = [
-            group for group in folders.groups(folder) if group.name == current or folders.is_finished(group)
-        ]
+        groups = folders.committed_groups(folder)
         for group in groups:
             (group / folders.SET_ASIDE).touch()
         return groups

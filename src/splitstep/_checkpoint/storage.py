@@ -263,7 +263,7 @@ class _FileStream:
 
 def _open_to_read(path: str | LocalPath) -> io.BufferedReader:
     """Opens a file for reading with a 4 KiB buffer, where Python 3.14 would allocate 128 KiB."""
-    return io.BufferedReader(io.FileIO(path), 4096)
+    return io.BufferedReader(io.FileIO(os.fspath(path)), 4096)
 
 
 def _file_system(path: str) -> str | None:

@@ -90,6 +90,7 @@ class SeriesWriter:
         """Waits for the background save. That the loss of a process has broken it off is no error."""
         with contextlib.suppress(ViewChanged):
             self.wait()
+        self._clean = False  # Another trainer may have been writing.
 
     def close(self) -> None:
         """Waits for the background save, and warns of its error, which no call may be left to raise."""
