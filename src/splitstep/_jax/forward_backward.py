@@ -61,7 +61,7 @@ class ForwardBackward:
         engine = self._engine
         if not (step.weight or self._transpiler.has_aux):
             return None
-        engine.refresh()  # Before the trace, since another trainer's step may have changed the state's dtypes.
+        engine.refresh()  # Before the trace, since another trainer may have changed the state's dtypes.
         call = with_high_halves(step.call) if engine.model.keyed else step.call
         compiled = self._trace(call, None)
         whole = compiled.whole - compiled.trained_tables if compiled.program.resident else compiled.dense
