@@ -136,12 +136,15 @@ def test_arrays_stay_under_a_damaged_manifest_though_a_copy_left_out_empty_files
     assert set(again.path.names()) == {again.contents.group, ck.FILE_NAME}
 
 
-@pytest.mark.parametrize("lost", ["manifest", "group"])
-def test_a_checkpoint_that_is_plainly_damaged_pushes_out_no_good_one(root, lost):
-    _, _, harmed, _ = (add(root, step) for step in range(4))
-    (harmed.path / (ck.FILE_NAME if lost == "manifest" else harmed.contents.group)).remove()
+@pytest.mark.parametrize("lost", ["splitstep-manifest", "rows"])
+@pytest.mark.parametrize("values", [[0, 1, 2, 3], [0, 1, 2, np.nan, np.nan]])
+def test_a_checkpoint_that_is_plainly_damaged_pushes_out_no_good_one(root, lost, values):
+    for step, value in enumerate(values):
+        add(root, step, {"w": np.float32([value])})
+    (file,) = (file for file in files_in(ck.step_path(root, 2)) if file.name.startswith(lost))
+    file.remove()
     ck.prune(root, keep=2)
-    assert steps_in(root) == [1, 2, 3]
+    assert steps_in(root) == ([1, 3, 4] if np.isnan(values[-1]) else [1, 2, 3])
 
 
 def no_room(path):

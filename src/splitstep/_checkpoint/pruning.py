@@ -20,7 +20,7 @@ def prune(root: folders.AnyPath, keep: int | None, upto: int | None = None) -> N
     """Removes the remains of saves, and all but the newest `keep` checkpoints of steps up to `upto`.
 
     Later ones are left from before a fall-back. If they counted, they would push out the good ones, as would
-    those without a sound manifest or without their group.
+    those without a sound manifest or without their arrays.
     Beyond `keep` there stay: the newest with no NaN in its params, a second full checkpoint if `keep` is over
     1, and all that any of these, or a set-aside one, builds on.
     """
@@ -72,13 +72,17 @@ def newest_without_nan(checkpoints: Sequence[Location]) -> Location | None:
 def _chosen(
     candidates: Sequence[Location], found: dict[Location, Contents | None], keep: int
 ) -> set[Location]:
-    sound = {f: contents for f in candidates if (contents := found[f]) and (f / contents.group).names()}
+    sound = {f: contents for f in candidates if (contents := found[f]) and _has_arrays(f, contents)}
     chosen = {*candidates[:keep], *list(sound)[:keep]}
-    if len(candidates) > keep and (clean := newest_without_nan(candidates)):
+    if len(candidates) > keep and (clean := newest_without_nan(list(sound))):
         chosen.add(clean)
     # Were all to build on one full checkpoint, damage to it would leave nothing to fall back to.
     full = [folder for folder, contents in sound.items() if not contents.bases]
     return chosen | set(full[: min(keep, 2)])
+
+
+def _has_arrays(folder: Location, contents: Contents) -> bool:
+    return not contents.nbytes or bool(set((folder / contents.group).names()) - {folders.BEGUN})
 
 
 def _set_aside(root: Location) -> Iterator[tuple[Location, Contents | None]]:
