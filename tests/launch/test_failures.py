@@ -26,7 +26,7 @@ def freeze(pid):
 ENDINGS = {
     "sys.exit(7)": "exited with code 7",
     "sys.exit('no data')": "exited: no data",
-    "sys.exit(0.0)": "exited with code 1, since sys.exit got no int but the float '0.0'",
+    "sys.exit(0.5)": "exited with code 1, since sys.exit got no int but the float '0.5'",
     "os._exit(3)": "exited with code 3",
     "raise ValueError('one\\ntwo')": "failed with ValueError: one",
     "class Odd(Exception): __str__ = None\nraise Odd": "failed with Odd: <str() failed>",
@@ -102,6 +102,10 @@ def test_a_frozen_server_is_named_at_the_timeout():
 
 def test_a_job_whose_trainer_succeeds_without_a_goodbye_has_succeeded():
     assert run_job("import os; os._exit(0)", "--servers", 1).output == ""
+
+
+def test_a_zero_of_any_type_means_success():
+    assert run_job("import sys, numpy; sys.exit(numpy.float32(1) > 2)").output == ""
 
 
 def test_neither_a_short_freeze_nor_a_hang_up_under_nohup_does_harm():

@@ -18,7 +18,8 @@ def run_script(script: Script) -> None:
         code = _load_module(script, main) if script.module else _load_file(script, main)
         exec(code, vars(main))
     except SystemExit as leaving:
-        if not (leaving.code is None or (isinstance(leaving.code, int) and leaving.code == 0)):
+        # Unlike Python, it takes any zero for success, as in `sys.exit(loss > limit)` with a NumPy loss.
+        if getattr(leaving.code, "ndim", 0) or leaving.code not in (0, None):
             raise
 
 
