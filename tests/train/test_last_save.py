@@ -1,5 +1,7 @@
 """A series holds a job's last steps after a clean end, and only then."""
 
+import functools
+import itertools
 import sys
 
 import numpy as np
@@ -42,6 +44,34 @@ def test_nothing_is_saved_unless_a_step_has_followed_the_last_save_or_restore(tm
         assert saved_steps(tmp_path) == expected
         assert all(path.stat().st_mtime_ns == time for path, time in written.items())
     assert_close(ss.load(tmp_path)["['table']"], trainer.params()["table"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("ending", ["close", "join", "fit", "the script's end"])
+@pytest.mark.parametrize("trainers", [1, 2])
+def test_a_batch_that_was_drawn_and_dropped_is_drawn_again(ending, trainers, tmp_path):
+    def batches(extra, index):
+        for number in range(extra.get("next", 0), 5):
+            extra["next"] = number + 1
+            yield np.array([5 * index + number])
+
+    def script(job, stop):
+        checkpoint = ss.Checkpoint(tmp_path, every=2)
+        trainer = small(loss=lambda params, ids: params["table"][ids].sum(), checkpoint=checkpoint)
+        kept.append(trainer)
+        source = itertools.takewhile(lambda ids: ids[0] % 5 != stop, batches(trainer.extra, job.index))
+        if ending == "fit":
+            trainer.fit(source)
+        for batch in source:
+            trainer.step(batch)
+        if ending == "join":
+            trainer.join()
+        if ending != "the script's end":
+            trainer.close()
+
+    kept = []
+    for stop in (3, None):
+        run_cluster(functools.partial(script, stop=stop), trainers, 1)
+    assert ss.load(tmp_path)["['table']"][: 5 * trainers, 0].tolist() == [1 - 0.25 / trainers] * 5 * trainers
 
 
 def test_an_exception_saves_nothing(tmp_path):

@@ -83,12 +83,14 @@ class CheckpointManager:
         extra: The user's own dict.
         committed_extra: What `extra` was for the last step that was committed. Another trainer can call
             for a save at any time, when the user may already have moved `extra` on to the next batch.
+        idle_extra: What `extra` was when this trainer began to wait in `join` or `close`, while it does.
     """
 
     def __init__(self, engine: "Engine") -> None:
         self.seed = int(engine.options.seed)
         self.extra: dict[str, Any] = {}
         self.committed_extra: dict[str, Any] = {}
+        self.idle_extra: dict[str, Any] | None = None
         self._engine = engine
         self._client = engine.client
         self._options = options = engine.options.checkpoint
@@ -174,6 +176,7 @@ class CheckpointManager:
 
     def save_last_steps(self) -> None:
         """At a clean close, when all trainers are idle: saves the series unless it is up to date."""
+        self.idle_extra = None  # A loop that was broken off may have moved it on to a batch that it dropped.
         if self._series and (self._replaceable or self._version != self._saved_version):
             self._ask(self._urgent("last checkpoint"))
 
@@ -195,6 +198,10 @@ class CheckpointManager:
     @property
     def _version(self) -> int:
         return self._engine.groups[-1].version
+
+    @property
+    def _settled_extra(self) -> dict[str, Any]:
+        return self.committed_extra if self.idle_extra is None else self.idle_extra
 
     def _is_due(self) -> bool:
         if self._options is None or self._series is None:
@@ -235,7 +242,7 @@ class CheckpointManager:
             elif kind == "stop":
                 signals.save_and_stop(engine.context)
             elif kind == "save":
-                path, extra = _one_path(kind, paths), self.committed_extra
+                path, extra = _one_path(kind, paths), self._settled_extra
                 with contextlib.suppress(TypeError):  # A trainer that has joined was not asked.
                     extra = self.copy_extra(always=True)
                 with self._after_background():
@@ -294,7 +301,7 @@ class CheckpointManager:
         if background:  # Were the Trainer dropped meanwhile, its servers would drop the model.
             add = partial(series.add_in_background, owner=engine.context.participants.get(engine.number))
         then = partial(add, incremental=track and follows, abandon_after=self._abandon_after)
-        self._writer, step = saving.snapshot(engine, self.committed_extra, self.seed, then, track)
+        self._writer, step = saving.snapshot(engine, self._settled_extra, self.seed, then, track)
         if background:
             self._unsettled = self._version
         else:
@@ -336,7 +343,7 @@ class CheckpointManager:
         # In place, since the user may hold the dict. A trainer that the saved job lacked gets the first's.
         self.extra.clear()
         self.extra.update(manifest.extra[rank if rank < len(manifest.extra) else 0] if manifest.extra else {})
-        self.committed_extra = self.copy_extra(always=True)
+        self.committed_extra, self.idle_extra = self.copy_extra(always=True), None
 
 
 def _one_path(kind: str, paths: list[tuple[int, Location]]) -> Location:

@@ -344,7 +344,7 @@ class Engine:
     def flush(self) -> None:
         with self.lock:
             if self.usable:
-                self.checkpoints.committed_extra = self.checkpoints.copy_extra()
+                self.checkpoints.idle_extra = self.checkpoints.copy_extra()
                 self.hand_over()
                 self.frontend.flush(self)
                 self.progress.report()
@@ -410,13 +410,16 @@ class Engine:
                 raise
 
     def _idle(self, op: CollectiveOp) -> None:
-        self.flush()
-        with self.tracer.span("waiting", op.kind):
-            self.client.meet(op, None, None)  # The others may still be at work, so there is no limit.
-        self.catch_up()
-        for participant in list(self.context.participants.values()):
-            participant.rejoin()
-        self.checkpoints.obey_signal()
+        try:
+            self.flush()
+            with self.tracer.span("waiting", op.kind):
+                self.client.meet(op, None, None)  # The others may still be at work, so there is no limit.
+            self.catch_up()
+            for participant in list(self.context.participants.values()):
+                participant.rejoin()
+            self.checkpoints.obey_signal()
+        finally:
+            self.checkpoints.idle_extra = None
 
     def _retire(self) -> None:
         self.closed = True
