@@ -3,6 +3,7 @@
 import tempfile
 import threading
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -162,6 +163,29 @@ def geo_adds_each_change_divided_by_the_trainer_count(job):
             assert trainer.step_count == 5
             assert_close(trainer.params(), shared)
             assert_close(trainer.opt_state(), copies[job.index].opt_state)
+
+
+@scenario((2, 1))
+def each_count_is_seen_once_though_a_trainer_is_held_back(job):
+    strategy, counts = ss.Servers(staleness=1), []
+    with ss.Trainer(counting, optax.sgd(1.0), {"pushes": np.zeros(2)}, strategy=strategy) as trainer:
+        for _ in range(5):
+            time.sleep(0.05 * job.index)
+            trainer.step(np.array([job.index]))
+            counts.append(trainer.step_count)
+    assert sorted(np.concatenate(job.all_gather(counts))) == list(range(1, 11))
+
+
+@scenario((2, 1))
+def a_geo_trainer_with_empty_batches_comes_to_a_save(job):
+    with tempfile.TemporaryDirectory() as own:
+        folder, deadline = job.all_gather(own)[0], time.monotonic() + 30
+        options = {"strategy": ss.Geo(every=100), "checkpoint": ss.Checkpoint(folder, every=1)}
+        with ss.Trainer(counting, optax.sgd(1.0), {"pushes": np.zeros(2)}, **options) as trainer:
+            trainer.step(np.zeros(1 - job.index, int))
+            while job.index and not any(Path(folder).glob("step-*/*.json")):
+                assert time.monotonic() < deadline
+                trainer.step(np.zeros(0, int))
 
 
 test_scenario = scenario.as_test()

@@ -8,7 +8,7 @@ of the coordinator's.
 
 import sys
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -75,7 +75,7 @@ class _Model:
     released: set[int] = field(default_factory=set)
     failure: JobError | None = None
     # The asynchronous trainers that are too far ahead to be answered yet, with their last commit.
-    held: dict[int, tuple[Future[Answer], StepSummary | None]] = field(default_factory=dict)
+    held: dict[int, tuple[Future[Answer], Committed | None]] = field(default_factory=dict)
 
 
 class Coordinator:
@@ -123,8 +123,8 @@ class Coordinator:
                 elif report is not None and model.log.lacks_rule(report):
                     self._transaction.settle(answer, RuleWanted())
                 else:
-                    summary = None if report is None else self._commit(request.model, [report])
-                    model.held[request.rank] = answer, summary
+                    own = None if report is None else model.log.head(self._commit(request.model, [report]))
+                    model.held[request.rank] = answer, own
                     if note is not None:
                         self._back_in_step(request.rank)
                         self._replacements.record(request.rank, note, model.step, None)
@@ -372,8 +372,10 @@ class Coordinator:
                 limit = min(steps.values(), default=0) + bound
                 ready = [rank for rank in ready if steps.get(rank, 0) <= limit]
             for rank in ready:
-                answer, summary = model.held.pop(rank)
-                committed = model.log.head(summary, self._barrier.urgent())
+                answer, own = model.held.pop(rank)
+                committed = model.log.head(own.summary if own else None, self._barrier.urgent())
+                if own is not None:  # So each count is seen by one trainer, however long it was held.
+                    committed = replace(committed, step_count=own.step_count)
                 self._transaction.settle(answer, CollectiveResult(model.step, committed))
 
     def _back_in_step(self, rank: int) -> None:

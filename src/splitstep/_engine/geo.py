@@ -54,6 +54,7 @@ class GeoSGD:
     def step(self, result: StepResult | None, gradients: Gradients) -> NDArray | None:
         engine, shard = self._engine, self._engine.shards.local
         if result is None or shard is None:
+            self._look_for_saves()
             return None
         engine.tables |= result.tables
         engine.replica.update(shard, gradients, result.update, engine.tables)
@@ -70,8 +71,8 @@ class GeoSGD:
                 self._touched[param][gradient.ids] = True
         if engine.own_steps % self._every == 0:
             self.synchronize()
-        elif engine.options.checkpoint is not None:
-            engine.pending = engine.client.poll().pending
+        else:
+            self._look_for_saves()
         return result.loss
 
     def hand_over(self) -> None:
@@ -100,6 +101,10 @@ class GeoSGD:
     @staticmethod
     def make_rule(update: Update, layout: Layout, shard: int) -> UpdateRule:
         return _AddChanges()
+
+    def _look_for_saves(self) -> None:
+        if self._engine.options.checkpoint is not None:
+            self._engine.pending = self._engine.client.poll().pending
 
     def _push(self, loss: NDArray) -> StepReport:
         engine, layout, store = self._engine, self.servers.layout, self._store
