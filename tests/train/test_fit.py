@@ -3,6 +3,7 @@
 import contextlib
 import sqlite3
 import threading
+import time
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ import optax
 import pytest
 
 import splitstep as ss
+from splitstep._engine.checkpoints import CheckpointManager
+from splitstep._jax import in_flight
 from tests.cluster.memory import run_cluster
 from tests.train.plain import small
 
@@ -53,8 +56,55 @@ def test_fit_reads_from_an_sqlite_cursor():
         assert len(trainer.fit(map(np.array, database.execute("values (1), (2), (3)")))) == 3
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@pytest.mark.parametrize(("trainers", "strategy"), [(1, None), (2, ss.Servers()), (2, ss.Geo(every=2))])
+def test_a_step_and_its_save_do_not_wait_for_a_source_that_blocks(trainers, strategy, tmp_path):
+    def source(index):
+        for step in range(1, 4):
+            yield np.array([step + 4 * index])
+            wait_until((tmp_path / f"step-{step:09d}" / "splitstep-manifest.json").exists)
+
+    def script(job):
+        with small(strategy=strategy, checkpoint=ss.Checkpoint(tmp_path, 1, keep=None)) as trainer:
+            return trainer.fit(source(job.index)).tolist()
+
+    layout = (trainers, 0) if strategy is None else (trainers, 1)
+    assert run_cluster(script, *layout) == [[2] * 3] * trainers
+
+
+def test_a_step_that_fails_while_the_source_blocks_is_told_of_and_loses_no_other(monkeypatch, recwarn):
+    def source():
+        yield np.array([0])
+        wait_until(lambda: any("OSError('no room'), which fit will" in str(w.message) for w in recwarn))
+        yield np.array([1])
+
+    def fail_once(manager):
+        monkeypatch.setattr(CheckpointManager, "after_step", after_step)
+        raise OSError("no room")
+
+    after_step, batches = CheckpointManager.after_step, source()
+    monkeypatch.setattr(CheckpointManager, "after_step", fail_once)
+    monkeypatch.setattr(in_flight, "SILENCE_SECONDS", 0)
+    with small() as trainer:
+        with pytest.raises(OSError, match="no room"):
+            trainer.fit(batches)
+        trainer.fit(batches)
+        assert trainer.params()["table"][:3, 0].tolist() == [0.5, 0.5, 1]
+
+
+@pytest.mark.parametrize("patience", [0.0001, 60])
 @pytest.mark.parametrize(("trainers", "servers"), [(1, 0), (2, 1)])
-def test_a_source_that_asks_the_trainer_sees_what_it_would_in_the_step_loop(trainers, servers):
+def test_a_source_that_asks_the_trainer_sees_what_it_would_in_the_step_loop(
+    trainers, servers, patience, monkeypatch
+):
+    monkeypatch.setattr(in_flight, "PATIENCE_SECONDS", patience)
+
     def noisy(params, batch):
         return ((params["table"][batch["ids"]] - batch["noise"]) ** 2).mean()
 
@@ -67,6 +117,7 @@ def test_a_source_that_asks_the_trainer_sees_what_it_would_in_the_step_loop(trai
                     lambda: trainer.stats()["step"],
                     lambda: job.all_gather(None),
                 ]
+                time.sleep(0.001 * (step % 3))
                 seen.append(questions[step % 4]())
                 yield {"ids": np.arange(4), "noise": jax.random.normal(trainer.key(), (4, 2))}
 

@@ -7,7 +7,7 @@ Start reading at `trainer`.
 | `trainer` | `Trainer`, the public class |
 | `inputs` | A step's batch and arguments, checked and flattened |
 | `ragged` | `Ragged`: bags of different lengths, and their padding |
-| `fitting` | `fit`'s loop, which draws a batch while the step before it is computed |
+| `fitting`, `in_flight` | `fit`'s loop, which draws a batch while the step before it is computed |
 | `forward_backward`, `compiled` | Runs the user's function on the rows that it looks up |
 | `host_lookups` | On a CPU, gathers rows and sums their gradients outside XLA |
 | `frontend` | What the engine asks of JAX: start values, update rules and all-reduces |

@@ -1,6 +1,6 @@
 """`fit`'s loop: the `step` loop, with each batch drawn while JAX computes the step before it.
 
-All of it runs on the caller's thread. Whatever the source asks of the Trainer, or does together with the
+Batches are drawn on the caller's thread. Whatever the source asks of the Trainer, or does together with the
 other trainers, first finishes the step in flight, so the source sees just what it would in the `step` loop.
 """
 

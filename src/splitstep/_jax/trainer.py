@@ -23,6 +23,7 @@ from splitstep._engine.loop import Callback, Results, evaluate
 from splitstep._jax.fitting import BatchSource
 from splitstep._jax.forward_backward import ForwardBackward, RunningStep
 from splitstep._jax.frontend import JaxFrontend
+from splitstep._jax.in_flight import StepInFlight
 from splitstep._jax.inputs import StepInput, Weight, step_input
 from splitstep._jax.keys import step_key
 from splitstep._jax.ragged import without_padding
@@ -187,26 +188,27 @@ class Trainer:
         """
         if (every is None) != (callback is None) or not (callback is None or callable(callback)):
             raise TypeError("fit takes every=steps and callback=function together.")
-        engine, losses, begun = self._engine, [], list[_Begun]()
+        engine, losses = self._engine, []
+        overlaps = engine.synchronous or engine.geo is not None  # Else a gradient would only grow staler.
+        # For a replacement's sake, a step's report must say whether another batch follows.
+        in_flight = StepInFlight(watched=overlaps and not engine.context.recovery.enabled)
 
         def begin(batch: PyTree) -> None:
             with self._using("fit"):
-                begun.append(self._begin(batch, (), None, copy=True))
-            unfinished.step = finish
-            if not engine.synchronous and engine.geo is None:  # Its gradient would only grow staler.
-                finish()
+                in_flight.hold(functools.partial(finish, self._begin(batch, (), None, copy=True)))
+            if not overlaps:
+                in_flight.finish()
 
-        def finish() -> None:
-            if begun:
-                unfinished.step, step = None, begun.pop()
-                with self._using("fit"):
-                    losses.append(self._finish(*step)[0])
-                advance()
+        def finish(step: _Begun) -> None:
+            with self._using("fit"):
+                losses.append(self._finish(*step)[0])
+            advance()
 
         def call_back() -> object:
             stop = callback and callback(self)
             # A trainer whose batches have run out takes no step that would do this.
             engine.checkpoints.committed_extra = engine.checkpoints.copy_extra()
+            engine.checkpoints.idle_extra = None
             return stop
 
         total, iterator = operator.length_hint(batches) or None, iter(batches)
@@ -216,8 +218,8 @@ class Trainer:
         if every is not None and callback is not None:
             engine.callback = Callback(engine, every, call_back)
         try:
-            with engine.progress.bar(engine.model.name, total) as advance:
-                self._source.run(begin, finish, engine.callback)
+            with engine.progress.bar(engine.model.name, total) as advance, in_flight:
+                self._source.run(begin, in_flight.finish, engine.callback)
             self._source = None
             self.join()
         finally:
