@@ -1,7 +1,9 @@
 """`fit` equals the `step` loop, whatever its source does."""
 
 import contextlib
+import signal
 import sqlite3
+import sys
 import threading
 import time
 
@@ -14,7 +16,9 @@ import pytest
 import splitstep as ss
 from splitstep._engine.checkpoints import CheckpointManager
 from splitstep._jax import in_flight
+from splitstep._jax.forward_backward import ForwardBackward
 from tests.cluster.memory import run_cluster
+from tests.jobs import start_command
 from tests.train.plain import small
 
 
@@ -96,6 +100,56 @@ def test_a_step_that_fails_while_the_source_blocks_is_told_of_and_loses_no_other
             trainer.fit(batches)
         trainer.fit(batches)
         assert trainer.params()["table"][:3, 0].tolist() == [0.5, 0.5, 1]
+
+
+BLOCKED = """
+import os, signal, sys, threading, time, numpy as np, splitstep as ss
+from tests.train.plain import small
+
+def own_handler(*_):
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Only the main thread may.
+    sys.exit(9)
+
+def source():
+    yield np.array([0])
+    threading.Timer(float(sys.argv[2]), os.kill, (os.getpid(), signal.SIGTERM)).start()
+    time.sleep(3600)
+
+if sys.argv[3] == "9":
+    signal.signal(signal.SIGTERM, own_handler)
+with small(checkpoint=ss.Checkpoint(sys.argv[1])) as trainer:
+    trainer.fit(source())
+"""
+
+
+@pytest.mark.processes
+@pytest.mark.parametrize(("delay", "code"), [(0, 143), (1, 9)])
+def test_sigterm_saves_and_exits_while_the_source_blocks(delay, code, tmp_path):
+    with start_command([sys.executable, "-c", BLOCKED, tmp_path, str(delay), str(code)]) as running:
+        result = running.finish()
+    assert (result.code, ss.Reader(tmp_path).step_count) == (code, 1), result.output
+
+
+@pytest.mark.parametrize("blocks", [False, True])
+def test_ctrl_c_lets_the_step_in_flight_finish_on_whichever_thread(blocks, monkeypatch, request):
+    def interrupted(*arguments):
+        begun.set()
+        wait_until(lambda: signal.getsignal(signal.SIGINT) is not handler)
+        signal.raise_signal(signal.SIGINT)
+        return finish(*arguments)
+
+    def source():
+        yield np.array([0])
+        assert not blocks or begun.wait(30)
+
+    finish, handler, begun = ForwardBackward.finish, signal.default_int_handler, threading.Event()
+    before = signal.signal(signal.SIGINT, handler)  # A background job starts ignoring it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    monkeypatch.setattr(ForwardBackward, "finish", interrupted)
+    with small() as trainer:
+        with pytest.raises(KeyboardInterrupt):
+            trainer.fit(source())
+        assert trainer.step_count == 1
 
 
 @pytest.mark.parametrize("patience", [0.0001, 60])

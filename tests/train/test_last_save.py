@@ -74,6 +74,31 @@ def test_a_batch_that_was_drawn_and_dropped_is_drawn_again(ending, trainers, tmp
     assert ss.load(tmp_path)["['table']"][: 5 * trainers, 0].tolist() == [1 - 0.25 / trainers] * 5 * trainers
 
 
+@pytest.mark.parametrize("joins_again", [False, True])
+def test_what_is_recorded_after_the_last_join_is_saved(joins_again, tmp_path):
+    for _ in range(2):
+        with small(checkpoint=ss.Checkpoint(tmp_path)) as trainer:
+            for epoch in range(trainer.extra.get("epoch", 0), 2):
+                trainer.fit([np.array([0])] * 3)
+                trainer.extra["epoch"] = epoch + 1
+            if joins_again:
+                trainer.join()
+        assert (trainer.step_count, ss.Reader(tmp_path).extra) == (6, {"epoch": 2})
+
+
+def test_anothers_save_has_no_batch_that_a_closed_trainer_dropped(tmp_path):
+    def script(job):
+        with small(checkpoint=ss.Checkpoint(tmp_path, every=4)) as trainer:
+            for number in range(4):
+                trainer.extra["next"] = number + 1
+                if (job.index, number) == (0, 2):
+                    break
+                trainer.step(np.array([job.index]))
+
+    run_cluster(script, 2, 1)
+    assert saved_steps(tmp_path) == [4] and ss.Reader(tmp_path).extra == {"next": 2}
+
+
 def test_an_exception_saves_nothing(tmp_path):
     with pytest.raises(ZeroDivisionError), small(checkpoint=ss.Checkpoint(tmp_path)) as trainer:
         trainer.step(np.array([0]))

@@ -83,14 +83,14 @@ class CheckpointManager:
         extra: The user's own dict.
         committed_extra: What `extra` was for the last step that was committed. Another trainer can call
             for a save at any time, when the user may already have moved `extra` on to the next batch.
-        idle_extra: What `extra` was when this trainer began to wait in `join` or `close`, while it does.
     """
 
     def __init__(self, engine: "Engine") -> None:
         self.seed = int(engine.options.seed)
         self.extra: dict[str, Any] = {}
         self.committed_extra: dict[str, Any] = {}
-        self.idle_extra: dict[str, Any] | None = None
+        self._joining_extra: dict[str, Any] | None = None  # While in `join`: as it was at the call.
+        self._after_join: tuple[int, dict[str, Any]] | None = None  # Own steps and `extra` at its return.
         self._engine = engine
         self._client = engine.client
         self._options = options = engine.options.checkpoint
@@ -148,6 +148,29 @@ class CheckpointManager:
             return self.committed_extra
         return {} if self.extra == {} else copy_extra(self.extra, self._client.rank)
 
+    def commit_extra(self) -> None:
+        """Takes `extra` as it is for that of the last step."""
+        self.committed_extra, self._joining_extra = self.copy_extra(), None
+
+    def commit_extra_since_join(self) -> None:
+        """Commits `extra` if the script has changed it after a `join` that follows the last step.
+
+        That is a record such as the epoch. An earlier change may be for a batch that was drawn and dropped.
+        """
+        steps, extra = self._after_join or (None, None)
+        if steps == self._engine.own_steps and (now := self.copy_extra()) != extra:
+            self.committed_extra = now
+
+    @contextlib.contextmanager
+    def joining(self) -> Iterator[None]:
+        """Has the saves that others make during a `join` hold `extra` as it is now."""
+        self._joining_extra = self.copy_extra()
+        try:
+            yield
+        finally:
+            self._joining_extra = None
+        self._after_join = self._engine.own_steps, self.copy_extra()
+
     def save(self, path: str | os.PathLike[str]) -> None:
         self.copy_extra(always=True)  # So that a bad one is this trainer's error alone.
         self._ask(CollectiveOp("save", self._client.model, reduce=first_two_distinct), locate(path))
@@ -176,7 +199,6 @@ class CheckpointManager:
 
     def save_last_steps(self) -> None:
         """At a clean close, when all trainers are idle: saves the series unless it is up to date."""
-        self.idle_extra = None  # A loop that was broken off may have moved it on to a batch that it dropped.
         if self._series and (self._replaceable or self._version != self._saved_version):
             self._ask(self._urgent("last checkpoint"))
 
@@ -201,7 +223,7 @@ class CheckpointManager:
 
     @property
     def _settled_extra(self) -> dict[str, Any]:
-        return self.committed_extra if self.idle_extra is None else self.idle_extra
+        return self.committed_extra if self._joining_extra is None else self._joining_extra
 
     def _is_due(self) -> bool:
         if self._options is None or self._series is None:
@@ -343,7 +365,7 @@ class CheckpointManager:
         # In place, since the user may hold the dict. A trainer that the saved job lacked gets the first's.
         self.extra.clear()
         self.extra.update(manifest.extra[rank if rank < len(manifest.extra) else 0] if manifest.extra else {})
-        self.committed_extra, self.idle_extra = self.copy_extra(always=True), None
+        self.committed_extra, self._joining_extra, self._after_join = self.copy_extra(always=True), None, None
 
 
 def _one_path(kind: str, paths: list[tuple[int, Location]]) -> Location:

@@ -298,7 +298,8 @@ class Engine:
 
     def join(self) -> None:
         """Waits until every trainer has no more batches, and takes part in their steps meanwhile."""
-        self._idle(CollectiveOp("join", reduce=any))
+        with self.checkpoints.joining():
+            self._idle(CollectiveOp("join", reduce=any))
 
     def close(self) -> None:
         """Joins for good, and saves the series if steps have followed its last save."""
@@ -344,7 +345,7 @@ class Engine:
     def flush(self) -> None:
         with self.lock:
             if self.usable:
-                self.checkpoints.idle_extra = self.checkpoints.copy_extra()
+                self.checkpoints.commit_extra_since_join()
                 self.hand_over()
                 self.frontend.flush(self)
                 self.progress.report()
@@ -410,16 +411,13 @@ class Engine:
                 raise
 
     def _idle(self, op: CollectiveOp) -> None:
-        try:
-            self.flush()
-            with self.tracer.span("waiting", op.kind):
-                self.client.meet(op, None, None)  # The others may still be at work, so there is no limit.
-            self.catch_up()
-            for participant in list(self.context.participants.values()):
-                participant.rejoin()
-            self.checkpoints.obey_signal()
-        finally:
-            self.checkpoints.idle_extra = None
+        self.flush()
+        with self.tracer.span("waiting", op.kind):
+            self.client.meet(op, None, None)  # The others may still be at work, so there is no limit.
+        self.catch_up()
+        for participant in list(self.context.participants.values()):
+            participant.rejoin()
+        self.checkpoints.obey_signal()
 
     def _retire(self) -> None:
         self.closed = True

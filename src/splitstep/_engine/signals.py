@@ -8,6 +8,7 @@ import signal
 import threading
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 from splitstep._cluster.context import STOPPED_CODE, ProcessContext
@@ -17,6 +18,14 @@ Save = Callable[[], None]
 _saves: list[weakref.WeakMethod[Save]] = []  # In the order of the Trainers, and so the same on all trainers.
 received: list[tuple[Any, ...]] = []
 _previous: Any = signal.SIG_DFL
+_saved = False  # Whether another thread has made the saves, and the handler has only to exit.
+
+# Set on a thread that stands in for the main one, which is blocked in the user's code.
+for_main_thread = ContextVar("for_main_thread", default=False)
+
+
+class HandedOver(SystemExit):
+    """Unwinds a thread that has saved for SIGTERM, and has left it to the main thread to exit."""
 
 
 class DeferredInterrupt:
@@ -57,11 +66,21 @@ def withdraw(save: Save) -> None:
 
 def save_and_stop(context: ProcessContext) -> NoReturn:
     """Saves every series and exits. All trainers call it together, also those that got no signal."""
+    global _saved
     for reference in _saves:
         if save := reference():
             save()
     context.stopped = context.settings.has_coordinator
-    details = received[:1]
+    if for_main_thread.get() and signal.getsignal(signal.SIGTERM) is _take_note:
+        _saved = True
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        raise HandedOver(STOPPED_CODE)
+    _stop()
+
+
+def _stop() -> NoReturn:
+    global _saved
+    details, _saved = received[:1], False
     received.clear()
     if details and callable(_previous):
         _previous(*details[0])
@@ -69,6 +88,8 @@ def save_and_stop(context: ProcessContext) -> NoReturn:
 
 
 def _take_note(*details: Any) -> None:
+    if _saved:
+        _stop()
     if received or any(reference() for reference in _saves):
         received.append(details)
     else:  # The Trainers were dropped without being closed.

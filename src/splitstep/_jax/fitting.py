@@ -11,6 +11,7 @@ from typing import Any
 
 from splitstep._engine.engine import Engine
 from splitstep._engine.loop import Callback
+from splitstep._jax.in_flight import StepInFlight
 from splitstep._jax.transpiler.leaves import PyTree
 
 
@@ -34,10 +35,8 @@ class BatchSource:
         self._drawn: _Drawn | None = None
         self._before: dict[str, Any] | None = None
 
-    def run(
-        self, begin: Callable[[PyTree], None], finish: Callable[[], None], callback: Callback | None
-    ) -> None:
-        """Calls `begin` for each batch, and `finish` for it once the next has been drawn.
+    def run(self, begin: Callable[[PyTree], None], step: StepInFlight, callback: Callback | None) -> None:
+        """Calls `begin` for each batch, and finishes that step once the next has been drawn.
 
         Nothing is drawn ahead of the callback, so it may save or stop without losing a batch.
         """
@@ -48,7 +47,7 @@ class BatchSource:
         if self._drawn is not None:
             self._set_extra(self._drawn.extra)
         try:
-            while drawn := self._draw(finish):
+            while drawn := self._draw(step):
                 try:
                     begin(drawn.batch)
                 except Exception:  # A bad batch is passed over. One that is only interrupted is not.
@@ -56,7 +55,7 @@ class BatchSource:
                     raise
                 self._drawn, self._before = None, drawn.extra
                 if callback is not None and callback.is_due(steps_ahead=1):
-                    finish()
+                    step.finish()
                     self._before = None  # What the callback does to `extra` stands, even if it raises.
                     if callback.is_due():
                         stop = callback.run()
@@ -68,13 +67,14 @@ class BatchSource:
             self._set_extra(self._before)
             raise
 
-    def _draw(self, finish: Callable[[], None]) -> _Drawn | None:
+    def _draw(self, step: StepInFlight) -> _Drawn | None:
         try:
+            step.leave()
             with contextlib.suppress(StopIteration):
                 self._drawn = self._drawn or _Drawn(next(self.iterator), self._copy_extra())
             self._engine.upcoming = "step" if self._drawn else "join"
         finally:
-            finish()
+            step.finish()
         if self._drawn:
             self._engine.upcoming = "either"
         return self._drawn

@@ -2,7 +2,7 @@
 
 The drawing thread finishes it once it has that batch. But a source may block for long: a stream goes quiet,
 or a producer waits for this very step. Then a watcher finishes it, so that nobody waits for an update or a
-save that is ready.
+save that is ready. The watcher also obeys a SIGTERM that comes meanwhile.
 """
 
 import contextvars
@@ -10,7 +10,11 @@ import threading
 from collections.abc import Callable
 from typing import Self, final
 
+import jax
+
 from splitstep._cluster.client import unfinished
+from splitstep._engine import signals
+from splitstep._engine.engine import Engine
 from splitstep._spec.warning import warn
 
 PATIENCE_SECONDS = 0.05  # The watcher looks this often, and finishes a step that it sees twice.
@@ -21,17 +25,19 @@ SILENCE_SECONDS = 10.0  # For how long an error may wait for the source before t
 class StepInFlight:
     """Holds at most one step, and has it finished exactly once. Use it as a context manager."""
 
-    def __init__(self, watched: bool) -> None:
-        self._watched = watched
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
         self._lock = threading.Lock()
         self._rest: Callable[[], None] | None = None
         self._error: BaseException | None = None
+        self._away = False  # Whether the drawing thread will call `finish` before it uses the job again.
         self._over = threading.Event()
 
     def __enter__(self) -> Self:
-        if self._watched:
-            run = contextvars.copy_context().run
-            threading.Thread(target=run, args=(self._watch,), name="splitstep-fit", daemon=True).start()
+        context, config = contextvars.copy_context(), jax.config
+        context.run(signals.for_main_thread.set, threading.current_thread() is threading.main_thread())
+        debugging = config.jax_disable_jit, config.jax_debug_nans, config.jax_debug_infs  # type: ignore[attr-defined]
+        threading.Thread(target=context.run, args=(self._watch, *debugging), name="splitstep-fit").start()
         return self
 
     def __exit__(self, *details: object) -> None:
@@ -41,27 +47,45 @@ class StepInFlight:
         """Takes a step that has begun. `rest` finishes it."""
         self._rest, unfinished.step = rest, self.finish
 
+    def leave(self) -> None:
+        """Lets the watcher act for the drawing thread, until that calls `finish`."""
+        unfinished.step, self._away = self.finish, True
+
     def finish(self) -> None:
         """On the drawing thread: returns when the step is finished, or raises its error."""
-        with self._lock:
-            unfinished.step = None
-            rest, error, self._rest, self._error = self._rest, self._error, None, None
-        if error is not None:
-            raise error
-        if rest is not None:
-            rest()
-
-    def _watch(self) -> None:
-        seen = None
-        while not self._over.wait(PATIENCE_SECONDS):
+        with signals.DeferredInterrupt(self._engine.client.trainers == 1):  # Its batch counts as trained on.
             with self._lock:
-                if seen is not None and seen is self._rest:
-                    self._rest = None
-                    try:
-                        seen()
-                    except BaseException as error:
-                        self._error = error
-                seen, failure = self._rest, self._error
-            if failure is not None and not self._over.wait(SILENCE_SECONDS) and failure is self._error:
-                warn(f"A step has ended in {failure!r}, which fit will raise when its source returns.")
-                return
+                unfinished.step, self._away = None, False
+                rest, error, self._rest, self._error = self._rest, self._error, None, None
+            if error is not None:
+                raise error
+            if rest is not None:
+                rest()
+
+    def _watch(self, disable_jit: bool, debug_nans: bool, debug_infs: bool) -> None:
+        seen = None
+        with jax.disable_jit(disable_jit), jax.debug_nans(debug_nans), jax.debug_infs(debug_infs):
+            while not self._over.wait(PATIENCE_SECONDS):
+                with self._lock:
+                    if self._away and (signals.received or self._is_overdue(seen)):
+                        self._stand_in()
+                    seen, failure = self._rest, self._error
+                if failure is not None and not self._over.wait(SILENCE_SECONDS) and failure is self._error:
+                    warn(f"A step has ended in {failure!r}, which fit will raise when its source returns.")
+                    return
+
+    def _is_overdue(self, seen: Callable[[], None] | None) -> bool:
+        # For a replacement's sake, a step's report must say whether another batch follows.
+        return seen is not None and seen is self._rest and not self._engine.context.recovery.enabled
+
+    def _stand_in(self) -> None:
+        rest, self._rest = self._rest, None
+        try:
+            if rest is not None:
+                rest()
+            with self._engine.lock:
+                self._engine.checkpoints.obey_signal()
+        except signals.HandedOver:
+            self._away = False
+        except BaseException as error:
+            self._away, self._error = False, error

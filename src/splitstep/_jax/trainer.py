@@ -189,14 +189,12 @@ class Trainer:
         if (every is None) != (callback is None) or not (callback is None or callable(callback)):
             raise TypeError("fit takes every=steps and callback=function together.")
         engine, losses = self._engine, []
-        overlaps = engine.synchronous or engine.geo is not None  # Else a gradient would only grow staler.
-        # For a replacement's sake, a step's report must say whether another batch follows.
-        in_flight = StepInFlight(watched=overlaps and not engine.context.recovery.enabled)
+        in_flight = StepInFlight(engine)
 
         def begin(batch: PyTree) -> None:
             with self._using("fit"):
                 in_flight.hold(functools.partial(finish, self._begin(batch, (), None, copy=True)))
-            if not overlaps:
+            if not engine.synchronous and engine.geo is None:  # Its gradient would only grow staler.
                 in_flight.finish()
 
         def finish(step: _Begun) -> None:
@@ -207,8 +205,7 @@ class Trainer:
         def call_back() -> object:
             stop = callback and callback(self)
             # A trainer whose batches have run out takes no step that would do this.
-            engine.checkpoints.committed_extra = engine.checkpoints.copy_extra()
-            engine.checkpoints.idle_extra = None
+            engine.checkpoints.commit_extra()
             return stop
 
         total, iterator = operator.length_hint(batches) or None, iter(batches)
@@ -219,7 +216,7 @@ class Trainer:
             engine.callback = Callback(engine, every, call_back)
         try:
             with engine.progress.bar(engine.model.name, total) as advance, in_flight:
-                self._source.run(begin, in_flight.finish, engine.callback)
+                self._source.run(begin, in_flight, engine.callback)
             self._source = None
             self.join()
         finally:
