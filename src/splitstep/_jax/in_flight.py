@@ -37,11 +37,14 @@ class StepInFlight:
         context, config = contextvars.copy_context(), jax.config
         context.run(signals.for_main_thread.set, threading.current_thread() is threading.main_thread())
         debugging = config.jax_disable_jit, config.jax_debug_nans, config.jax_debug_infs  # type: ignore[attr-defined]
-        threading.Thread(target=context.run, args=(self._watch, *debugging), name="splitstep-fit").start()
+        self._watcher = threading.Thread(None, context.run, "splitstep-fit", (self._watch, *debugging))
+        self._watcher.start()
         return self
 
     def __exit__(self, *details: object) -> None:
         self._over.set()
+        if not self._away:  # Otherwise an interrupt has cut short the wait for a step that it is finishing.
+            self._watcher.join()
 
     def hold(self, rest: Callable[[], None]) -> None:
         """Takes a step that has begun. `rest` finishes it."""
