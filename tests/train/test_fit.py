@@ -18,7 +18,7 @@ from splitstep._engine.checkpoints import CheckpointManager
 from splitstep._jax import in_flight
 from splitstep._jax.forward_backward import ForwardBackward
 from tests.cluster.memory import run_cluster
-from tests.jobs import start_command
+from tests.jobs import start_command, wait_until
 from tests.train.plain import small
 
 
@@ -60,19 +60,12 @@ def test_fit_reads_from_an_sqlite_cursor():
         assert len(trainer.fit(map(np.array, database.execute("values (1), (2), (3)")))) == 3
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
 @pytest.mark.parametrize(("trainers", "strategy"), [(1, None), (2, ss.Servers()), (2, ss.Geo(every=2))])
 def test_a_step_and_its_save_do_not_wait_for_a_source_that_blocks(trainers, strategy, tmp_path):
     def source(index):
         for step in range(1, 4):
             yield np.array([step + 4 * index])
-            wait_until((tmp_path / f"step-{step:09d}" / "splitstep-manifest.json").exists)
+            wait_until((tmp_path / f"step-{step:09d}" / "splitstep-manifest.json").exists, 30)
 
     def script(job):
         with small(strategy=strategy, checkpoint=ss.Checkpoint(tmp_path, 1, keep=None)) as trainer:
@@ -85,7 +78,7 @@ def test_a_step_and_its_save_do_not_wait_for_a_source_that_blocks(trainers, stra
 def test_a_step_that_fails_while_the_source_blocks_is_told_of_and_loses_no_other(monkeypatch, recwarn):
     def source():
         yield np.array([0])
-        wait_until(lambda: any("OSError('no room'), which fit will" in str(w.message) for w in recwarn))
+        wait_until(lambda: any("OSError('no room'), which fit will" in str(w.message) for w in recwarn), 30)
         yield np.array([1])
 
     def fail_once(manager):
@@ -134,7 +127,7 @@ def test_sigterm_saves_and_exits_while_the_source_blocks(delay, code, tmp_path):
 def test_ctrl_c_lets_the_step_in_flight_finish_on_whichever_thread(blocks, monkeypatch, request):
     def interrupted(*arguments):
         begun.set()
-        wait_until(lambda: signal.getsignal(signal.SIGINT) is not handler)
+        wait_until(lambda: signal.getsignal(signal.SIGINT) is not handler, 30)
         signal.raise_signal(signal.SIGINT)
         return finish(*arguments)
 
