@@ -149,7 +149,7 @@ class CheckpointManager:
         return {} if self.extra == {} else copy_extra(self.extra, self._client.rank)
 
     def commit_extra(self) -> None:
-        """Takes `extra` as it is for that of the last step."""
+        """Makes the present value of the user's `extra` the one that checkpoints of this step hold."""
         self.committed_extra, self._joining_extra = self.copy_extra(), None
 
     def commit_extra_since_join(self) -> None:

@@ -1,8 +1,8 @@
-"""The step that `fit` has begun, while it draws the next batch.
+"""Finishes the training step that `fit` has begun, even if the iterator of batches blocks.
 
-The drawing thread finishes it once it has that batch. But a source may block for long: a stream goes quiet,
-or a producer waits for this very step. Then a watcher finishes it, so that nobody waits for an update or a
-save that is ready. The watcher also obeys a SIGTERM that comes meanwhile.
+The caller's thread finishes the step once it has the next batch. But a stream may go quiet, or a producer
+may wait for this very step. Then a watcher thread finishes it, so that nobody waits for an update or a save
+that is ready. The watcher also saves for a SIGTERM that comes meanwhile.
 """
 
 import contextvars
@@ -23,14 +23,14 @@ SILENCE_SECONDS = 10.0  # For how long an error may wait for the source before t
 
 @final
 class StepInFlight:
-    """Holds at most one step, and has it finished exactly once. Use it as a context manager."""
+    """Finishes each of `fit`'s steps exactly once. As a context manager, it runs the watcher thread."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._lock = threading.Lock()
         self._rest: Callable[[], None] | None = None
         self._error: BaseException | None = None
-        self._away = False  # Whether the drawing thread will call `finish` before it uses the job again.
+        self._away = False  # Whether the caller's thread will call `finish` before it uses the job again.
         self._over = threading.Event()
 
     def __enter__(self) -> Self:
@@ -47,15 +47,15 @@ class StepInFlight:
             self._watcher.join()
 
     def hold(self, rest: Callable[[], None]) -> None:
-        """Takes a step that has begun. `rest` finishes it."""
+        """Registers a step that has begun, with the function that finishes it."""
         self._rest, unfinished.step = rest, self.finish
 
     def leave(self) -> None:
-        """Lets the watcher act for the drawing thread, until that calls `finish`."""
+        """Lets the watcher thread finish the step or handle SIGTERM, until the next call of `finish`."""
         unfinished.step, self._away = self.finish, True
 
     def finish(self) -> None:
-        """On the drawing thread: returns when the step is finished, or raises its error."""
+        """Finishes the step, or waits for the watcher thread to. Raises the step's error either way."""
         with signals.DeferredInterrupt(self._engine.client.trainers == 1):  # Its batch counts as trained on.
             with self._lock:
                 unfinished.step, self._away = None, False
